@@ -1,0 +1,133 @@
+"""Every setting, with its default and its meaning. cli.py turns these into flags."""
+
+import math
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Literal
+
+from errors import UserError
+
+
+def setting(group: str, default: Any, help: str, least: float = 0, most: float = math.inf) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+
+
+DATA, MASK, MODEL, TRAIN, RUN, SAMPLE = (
+    partial(setting, group) for group in ("data", "mask", "model", "train", "run", "sample")
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    data: str = DATA("stdlib", "a file, folder, hub id or shards; stdlib is the built-in corpus")
+    val_data: str = DATA("", "a separate source for validation")
+    val_fraction: float = DATA(0.1, "the share of data held out when there is no val_data", most=1)
+    tokenizer: str = DATA("bytes", "bytes, gpt2, or another tiktoken encoding")
+    document: Literal["file", "paragraph", "line"] = DATA("file", "one document of a text file")
+    text_column: str = DATA("text", "the column or field that holds the text")
+    encoding: str = DATA("utf-8", "the character encoding of text, CSV and JSON files")
+    delimiter: str = DATA("", "the CSV separator; by default it is read from the header")
+    skip_rows: int = DATA(0, "lines above a CSV file's header")
+    subset: str = DATA("", "the configuration of a hub data set")
+    split: str = DATA("train", "the split of a hub data set")
+    val_split: str = DATA("", "the split of a hub data set to validate on")
+    max_tokens: int = DATA(0, "stop reading the source after this many tokens; 0 reads it all")
+
+    mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
+    window: int = MASK(32, "the keys that a windowed query sees, itself included", least=1)
+    stride: int = MASK(16, "every_prefix: targets per copy; 1 is exact, more is cheaper", least=1)
+    document_mask: bool = MASK(True, "keep attention inside each document")
+
+    n_layer: int = MODEL(3, "transformer blocks", least=1)
+    n_head: int = MODEL(3, "attention heads", least=1)
+    n_kv_head: int = MODEL(0, "key and value heads; 0 means n_head")
+    n_embd: int = MODEL(96, "the width of the residual stream", least=1)
+    rope: bool = MODEL(True, "rotary positions; false learns a table of them")
+    norm: Literal["rms", "layer"] = MODEL("rms", "RMSNorm or LayerNorm")
+    qk_norm: bool = MODEL(True, "normalise each head's queries and keys")
+    activation: Literal["relu2", "gelu"] = MODEL("relu2", "the MLP's non-linearity")
+    bias: bool = MODEL(False, "biases in the blocks and in LayerNorm")
+    tie_embeddings: bool = MODEL(False, "share one matrix between the embedding and the head")
+
+    init_from: str = TRAIN("", "weights: a run, a checkpoint, gpt2[-medium|-large|-xl] or a folder")
+    block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1)
+    global_batch_size: int = TRAIN(8, "rows in a step, over all ranks", least=1)
+    max_iters: int = TRAIN(400, "optimiser steps; raise it to train a finished run further")
+    suffix_loss: bool = TRAIN(False, "train on a prefix-LM's targets, whatever the mask")
+    dropout: float = TRAIN(0.0, "on the embeddings and on each residual branch", most=0.99)
+    optimizer: Literal["muon", "adamw"] = TRAIN("muon", "for the blocks' matrices")
+    muon_lr: float = TRAIN(0.03, "Muon's rate")
+    muon_momentum: float = TRAIN(0.9, "Muon's momentum", most=0.999)
+    embedding_lr: float = TRAIN(0.1, "AdamW's rate for untied embeddings, beside Muon")
+    learning_rate: float = TRAIN(0.01, "AdamW's rate for all else")
+    beta1: float = TRAIN(0.8, "AdamW's first moment", most=0.9999)
+    beta2: float = TRAIN(0.95, "AdamW's second moment", most=0.9999)
+    weight_decay: float = TRAIN(0.0, "on the blocks' matrices")
+    grad_clip: float = TRAIN(1.0, "the largest gradient norm; 0 does not clip")
+    warmup_iters: int = TRAIN(0, "steps over which the rate rises from zero")
+    decay_fraction: float = TRAIN(0.7, "the last share of steps, where the rate falls", most=1)
+    eval_tokens: int = TRAIN(65536, "score a fixed sample of this many tokens; 0 scores them all")
+    eval_only: bool = TRAIN(False, "evaluate and exit")
+    seed: int = TRAIN(1337, "for weights, data order, dropout and sampling", most=2**32 - 1)
+
+    # These change how a run is carried out, not what it computes, so they may differ on resuming.
+    out_dir: str = RUN("", "the run's folder; by default one under out/, named by the settings")
+    micro_batch_size: int = RUN(8, "rows in a forward pass; lower it to save memory", least=1)
+    eval_interval: int = RUN(50, "steps between evaluations; 0 evaluates only the last step")
+    log_interval: int = RUN(10, "steps between training lines", least=1)
+    checkpoint_interval: int = RUN(1000, "steps between checkpoints; 0 goes by time alone")
+    checkpoint_minutes: float = RUN(10.0, "minutes between checkpoints; 0 goes by steps alone")
+    device: str = RUN("auto", "auto, cpu, mps, cuda or cuda:N")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = RUN("auto", "for matrix products")
+    compile: bool | None = RUN(None, "use torch.compile; by default on CUDA only")
+    attention: Literal["auto", "sdpa", "varlen", "flex", "tiled", "dense"] = RUN("auto", "kernel")
+    wandb_log: bool = RUN(False, "log to Weights & Biases")
+    wandb_project: str = RUN("nanomask", "the wandb project")
+    wandb_group: str = RUN("", "the wandb group; compare.py gives its arms one")
+
+    prompt: str = SAMPLE("", "the text to continue")
+    prompt_file: str = SAMPLE("", "a UTF-8 file that holds the prompt")
+    max_new_tokens: int = SAMPLE(500, "the most tokens to generate")
+    num_samples: int = SAMPLE(1, "samples, generated as one batch", least=1)
+    temperature: float = SAMPLE(0.8, "0 is greedy")
+    top_k: int = SAMPLE(200, "draw from the k likeliest tokens; 0 keeps all")
+    top_p: float = SAMPLE(1.0, "draw from the fewest tokens whose probability reaches p", most=1)
+
+    def __post_init__(self) -> None:
+        for f in fields(self):
+            value, (least, most) = getattr(self, f.name), f.metadata["range"]
+            if f.type in (int, float) and not (least <= value <= most and value < math.inf):
+                limit = f"from {least} to {most}" if most < math.inf else f"{least} or more"
+                raise UserError(f"{f.name}={value} is impossible: it must be {limit}")
+        if self.n_embd % self.n_head:
+            raise UserError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
+        if self.n_head % self.kv_heads:
+            raise UserError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.kv_heads}")
+        if self.rope and self.head_dim % 2:
+            raise UserError(f"n_embd / n_head is {self.head_dim}, but rope needs an even number")
+        if len(self.pattern) > self.n_layer:
+            raise UserError(f"mask={self.mask} names more layers than n_layer={self.n_layer}")
+        if "every_prefix" in self.pattern and (self.suffix_loss or not self.document_mask):
+            raise UserError(
+                "mask=every_prefix packs copies of each document and picks its own targets: "
+                "it needs document_mask=true and suffix_loss=false"
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def pattern(self) -> list[str]:
+        return [name.strip() for name in self.mask.split(",")]
+
+    def group(self, *groups: str) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in keys(*groups)}
+
+
+def keys(*groups: str) -> list[str]:
+    return [f.name for f in fields(Config) if f.metadata["group"] in groups]
