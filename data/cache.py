@@ -1,0 +1,33 @@
+"""Where prepared corpora and indexes are kept, and the lock that lets one process build each."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def entry(kind: str, *key: object) -> Path:
+    root = Path(os.environ.get("NANOMASK_CACHE") or "~/.cache/nanomask").expanduser()
+    return root / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """Changes whenever a file does: ctime moves even if a copy puts the old mtime back."""
+    stats = ((str(path.resolve()), path.stat()) for path in paths)
+    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits without limit. The system frees the lock if its holder dies."""
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        yield
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,204 @@
+"""Turn a file, folder or hub data set into token shards, to train on with --data=DIR.
+
+Training does this by itself, into a cache. Run it to choose the folder, or to prepare in advance.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cli
+from config import Config, keys
+from data import cache, sources, split
+from data.shards import Corpus, open_shard
+from data.sources import RECORD
+from data.tokenizer import Tokenizer
+from errors import UserError, one_line_errors
+from files import sync, write_text
+
+FORMAT = 1
+LENGTHS = "byte_lengths.npy"
+OUR_NAMES = re.compile(rf"(train|val)_\d{{6}}\.bin|{re.escape(LENGTHS)}")
+SIDE = re.compile(r"(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Corpus
+    val: Corpus
+    byte_lengths: np.ndarray | None  # bytes of text per token id; None for foreign shards
+
+
+def load(cfg: Config, tokenizer: Tokenizer) -> Data:
+    """Opens the data, preparing it first if need be. Any number of processes may call at once."""
+    paths = [ready(part, tokenizer) for part in parts(cfg)]
+    train, val = shard_files(paths[0], "train"), shard_files(paths[-1], "val")
+    if paths[-1].is_file() and (cfg.val_data or cfg.val_fraction == 1):
+        val = [paths[-1]]
+    record = read_record(paths[-1])
+    eot = record["eot"] if record else tokenizer.eot
+    vocab_size = record["vocab_size"] if record else tokenizer.vocab_size
+    data = Data(
+        Corpus([paths[0]] if paths[0].is_file() else train, eot, vocab_size),
+        Corpus(val, eot, vocab_size),
+        np.load(folder_of(paths[-1]) / LENGTHS) if record else None,
+    )
+    if len(data.val.bounds) < 2:
+        raise UserError(
+            f"{paths[-1]} has no validation tokens; give a folder that has a *val*.bin shard, "
+            "or name one with --val_data"
+        )
+    if len(data.train.bounds) < 2 and not cfg.eval_only:
+        raise UserError(f"{paths[0]} has no training tokens (*train*.bin), so it needs --eval_only")
+    return data
+
+
+def tokenizer_of(data: str) -> str | None:
+    """The tokenizer that the shards at this path imply; None if they are not shards."""
+    path = Path(os.path.expanduser(data))
+    if data == "stdlib" or not is_shards(path) or (folder_of(path) / "meta.pkl").exists():
+        return None
+    if record := read_record(path):
+        return record["tokenizer"]
+    files = [path] if path.is_file() else shard_files(path, "train") + shard_files(path, "val")
+    return "gpt2" if open_shard(files[0]).dtype.itemsize == 2 else None
+
+
+def parts(cfg: Config) -> list[Config]:
+    """The settings for each source to be read: one that is split, or one for each side."""
+    whole = replace(cfg, val_data="")
+    if cfg.val_data or cfg.val_split:
+        source, name = cfg.val_data or cfg.data, cfg.val_split or cfg.split
+        path = sources.local(source)
+        if cfg.val_split and (source == "stdlib" or (path and path.is_file())):
+            raise UserError(f"val_split={name} needs a data set, not {source}; use --val_data")
+        sources.local(cfg.data)
+        return [
+            replace(whole, val_fraction=0),
+            replace(whole, data=source, split=name, val_fraction=1),
+        ]
+    if cfg.val_fraction == 0:
+        raise UserError("val_fraction=0 leaves nothing to validate on; raise it or give --val_data")
+    if cfg.val_fraction == 1 and not cfg.eval_only:
+        raise UserError("val_fraction=1 leaves nothing to train on; lower it or add --eval_only")
+    return [whole]
+
+
+def ready(cfg: Config, tokenizer: Tokenizer) -> Path:
+    """Where the shards of cfg.data are: in the user's own folder, or in the cache."""
+    path = sources.local(cfg.data)
+    if path and is_shards(path):
+        if (folder_of(path) / "meta.pkl").exists():
+            raise UserError(
+                f"{path} is in nanoGPT's character vocabulary (meta.pkl), which is not read; "
+                "give its text instead: --data=input.txt --tokenizer=bytes"
+            )
+        made_by = read_record(path).get("tokenizer", tokenizer.name)
+        if made_by != tokenizer.name:
+            raise UserError(
+                f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
+                f"use --tokenizer={made_by} or prepare it again"
+            )
+        return path
+    settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
+    folder = cache.entry("corpus", FORMAT, settings)
+    if not read_record(folder, unfinished=True).get("finished"):
+        with cache.locked(folder):
+            if not read_record(folder, unfinished=True).get("finished"):
+                prepare([cfg], tokenizer, folder)
+    return folder
+
+
+def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path) -> None:
+    """Builds the shards aside, then moves them in. Replaces only what the old record lists."""
+    old = read_record(folder, unfinished=True).get("files", [])
+    for path in folder.glob("*"):
+        if OUR_NAMES.fullmatch(path.name) and path.name not in old:
+            raise UserError(f"{path} is in the way and is not nanomask's; choose another --out_dir")
+    byte_lengths = np.array([len(text) for text in tokenizer.token_bytes], np.int32)
+    staging = folder / ".nanomask-partial"
+    created = [path for path in (staging, *staging.parents) if not path.exists()]
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        for cfg in configs:
+            split.write_shards(cfg, tokenizer, staging)
+        np.save(staging / LENGTHS, byte_lengths)
+        sync(staging / LENGTHS)
+        new = sorted(path.name for path in staging.iterdir())
+        record = {"format": FORMAT, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
+        record |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
+        write_text(folder / RECORD, json.dumps(record | {"finished": False, "files": old + new}))
+        for name in filter(OUR_NAMES.fullmatch, old):
+            (folder / name).unlink(missing_ok=True)
+        for name in new:
+            (staging / name).replace(folder / name)
+        write_text(folder / RECORD, json.dumps(record | {"finished": True, "files": new}, indent=1))
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        for path in created:
+            with suppress(OSError):
+                path.rmdir()  # succeeds only where a failure left it empty
+
+
+def folder_of(path: Path) -> Path:
+    return path.parent if path.is_file() else path
+
+
+def is_shards(path: Path) -> bool:
+    if path.is_file():
+        return path.suffix == ".bin"
+    return (path / RECORD).is_file() or any(SIDE.search(p.name.lower()) for p in path.glob("*.bin"))
+
+
+def shard_files(folder: Path, side: str) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    names = read_record(folder).get("files") or sorted(os.listdir(folder))
+    return [folder / name for name in names if SIDE.findall(name.lower()) == [side]]
+
+
+def read_record(path: Path, unfinished: bool = False) -> dict[str, Any]:
+    """What we wrote down about this folder or shard; empty if it is not one of ours."""
+    file = folder_of(path) / RECORD
+    if not file.is_file():
+        return {}
+    try:
+        record = json.loads(file.read_bytes())
+        if record["format"] > FORMAT:
+            raise UserError(f"{file} has format {record['format']}, not {FORMAT}; upgrade nanomask")
+        if not (record["finished"] or unfinished):
+            raise UserError(f"preparing {file.parent} was interrupted; prepare it again")
+        return record if path.is_dir() or path.name in record["files"] else {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{file} is damaged or not nanomask's; prepare into a new folder"
+        ) from error
+
+
+def main() -> None:
+    parser = cli.Parser(__doc__, [*keys("data"), "out_dir", "eval_only"])
+    parser.usage = "%(prog)s SOURCE --out_dir=DIR --tokenizer=NAME [CONFIG.yaml] [--key=value ...]"
+    given, rest = parser.read()
+    if len(rest) > 1 or not (rest or "data" in given) or not given.get("out_dir"):
+        raise UserError("give one source and a folder for its shards: SOURCE --out_dir=DIR")
+    cfg = Config(**given | ({"data": rest[0]} if rest else {}))
+    configs, folder = parts(cfg), Path(cfg.out_dir).expanduser()
+    for part in configs:
+        if (path := sources.local(part.data)) and is_shards(path):
+            raise UserError(f"{path} holds tokens already; train on it with --data={path}")
+    with cache.locked(cache.entry("folder", str(folder.resolve()))):
+        prepare(configs, Tokenizer(cfg.tokenizer), folder)
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        main()

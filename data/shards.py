@@ -1,0 +1,139 @@
+"""Token files in llm.c's layout, and nanoGPT's bare ones, read as one stream of documents."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from data import cache
+from errors import UserError
+from files import replacing
+
+HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
+MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token
+HEADERLESS = ("train.bin", "val.bin")
+SHARD_TOKENS = 100_000_000
+BLOCK_TOKENS = 1 << 20  # the most that is held in memory while scanning or copying
+DIGEST_BYTES = 32
+
+
+class Shard(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    offset: int
+    length: int
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        offset = self.offset + start * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, count, offset=offset)
+
+
+def open_shard(path: Path) -> Shard:
+    size, header = path.stat().st_size, np.fromfile(path, "<i4", 3).tolist()
+    for width, magic in MAGIC.items():
+        if tuple(header[:2]) == magic:
+            if size < HEADER_BYTES or size != HEADER_BYTES + header[2] * width:
+                raise UserError(
+                    f"{path} is truncated or damaged: its {size:,} bytes do not match the token "
+                    "count in its header; copy or prepare it again"
+                )
+            return Shard(path, np.dtype(f"<u{width}"), HEADER_BYTES, header[2])
+    if path.name not in HEADERLESS:
+        raise UserError(
+            f"{path} is not a token shard: it lacks llm.c's magic number and version, and only "
+            "nanoGPT's train.bin and val.bin may have no header"
+        )
+    if size % 2:
+        raise UserError(f"{path} is truncated in the middle of a token; copy or prepare it again")
+    return Shard(path, np.dtype("<u2"), 0, size // 2)
+
+
+class Writer:
+    """Appends tokens to SIDE_000000.bin, SIDE_000001.bin, ... A document may span two."""
+
+    def __init__(self, folder: Path, side: str, width: int) -> None:
+        self.folder, self.side, self.width = folder, side, width
+        self.file: BinaryIO | None = None
+        self.tokens = 0
+
+    def write(self, data: bytes) -> None:
+        while data:
+            number, used = divmod(self.tokens, SHARD_TOKENS)
+            if self.file is None:
+                self.file = (self.folder / f"{self.side}_{number:06d}.bin").open("wb")
+                self.file.write(bytes(HEADER_BYTES))
+            written = self.file.write(data[: (SHARD_TOKENS - used) * self.width])
+            self.tokens += written // self.width
+            data = data[written:]
+            if self.tokens % SHARD_TOKENS == 0:
+                self.close()
+
+    def close(self) -> None:
+        if self.file:
+            count = (self.file.tell() - HEADER_BYTES) // self.width
+            self.file.seek(0)
+            self.file.write(np.array([*MAGIC[self.width], count], "<i4").tobytes())
+            self.file.flush()
+            os.fsync(self.file.fileno())
+            self.file.close()
+            self.file = None
+
+
+class Corpus:
+    """The shards of one split as a stream that begins and ends with end-of-text, real or supplied.
+
+    `bounds` holds the position of every end-of-text, so document i has the inputs
+    stream[bounds[i]:bounds[i + 1]] and the targets one further on.
+    """
+
+    def __init__(self, paths: Sequence[Path], eot: int, vocab_size: int) -> None:
+        self.eot = eot
+        self.shards = [shard for shard in map(open_shard, paths) if shard.length]
+        lead = bool(self.shards) and self.shards[0].read(0, 1)[0] != eot
+        self.starts = np.cumsum([int(lead), *(shard.length for shard in self.shards)])
+        index = cache.entry("index", cache.stamps(paths), eot, vocab_size)
+        if not index.exists():
+            with cache.locked(index):
+                if not index.exists():
+                    with replacing(index) as partial, partial.open("wb") as file:
+                        self.write_index(file, vocab_size)
+        self.fingerprint = np.fromfile(index, np.uint8, DIGEST_BYTES).tobytes().hex()
+        self.bounds: np.ndarray = np.memmap(index, np.int64, "r", DIGEST_BYTES)
+
+    def write_index(self, file: BinaryIO, vocab_size: int) -> None:
+        """The tokens' digest, then the bounds, from one pass that also checks every id."""
+        digest, ended = hashlib.sha256(str(self.eot).encode()), False
+        file.seek(DIGEST_BYTES)
+        if self.starts[0]:
+            file.write(np.int64(0).tobytes())
+        for shard, start in zip(self.shards, self.starts):
+            for at in range(0, shard.length, BLOCK_TOKENS):
+                tokens = shard.read(at, BLOCK_TOKENS)
+                if tokens.max() >= vocab_size:
+                    raise UserError(
+                        f"{shard.path} holds token id {tokens.max()}, outside the vocabulary of "
+                        f"{vocab_size}: it is damaged, or --tokenizer is not the one that made it"
+                    )
+                digest.update(tokens.data)
+                file.write((np.flatnonzero(tokens == self.eot) + start + at).tobytes())
+                ended = tokens[-1] == self.eot
+        if not ended:
+            file.write(self.starts[-1].tobytes())
+        file.seek(0)
+        file.write(digest.digest())
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The tokens at these positions. Shards are mapped afresh, so nothing stays resident."""
+        flat = positions.ravel()
+        tokens = np.full(flat.shape, self.eot, np.int64)
+        order = np.argsort(flat, kind="stable")  # quick, since positions come in runs
+        flat = flat[order]
+        edges = np.searchsorted(flat, self.starts)
+        for i in np.flatnonzero(np.diff(edges)):
+            shard, inside = self.shards[i], slice(edges[i], edges[i + 1])
+            mapped = np.memmap(str(shard.path), shard.dtype, "r", shard.offset, shard.length)
+            tokens[order[inside]] = mapped[flat[inside] - self.starts[i]]
+        return tokens.reshape(positions.shape)

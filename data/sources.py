@@ -1,0 +1,152 @@
+"""What `--data` names, as a stream of text: files, folders, hub data sets, the built-in corpus."""
+
+import codecs
+import glob
+import gzip
+import os
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from config import Config
+from data import cache, stdlib, tables
+from errors import UserError
+
+RECORD = "nanomask.json"  # describes a prepared folder
+JSON = (".json", ".jsonl", ".ndjson")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = (".txt", ".text", ".md", ".rst", ".parquet", *JSON, *DELIMITERS)
+UNREADABLE = (".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".xlsx", ".pdf", ".npy", ".arrow")
+CHUNK_CHARS = 1 << 18
+LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)  # no tiktoken pattern joins across it
+
+
+class Chunk(NamedTuple):
+    """A document, or a part of one that is too long to hold."""
+
+    text: str
+    more: bool = False  # the next chunk continues it
+    group: str = ""  # documents of one group stay on one side of the split
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def local(source: str) -> Path | None:
+    """The file or folder that `source` names; None for the built-in corpus and hub ids."""
+    path = Path(os.path.expanduser(source))
+    if source == "stdlib":
+        return None
+    if source and (path.is_file() or path.is_dir()):
+        return path
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists()
+    if is_id and suffix(path) not in (*SUFFIXES, *UNREADABLE, ".bin"):
+        return None
+    raise UserError(f"no file or folder {source!r}; a hub data set is named owner/name")
+
+
+def files(path: Path) -> list[Path]:
+    """The file itself, or a folder's files at any depth, hidden ones aside."""
+    found = [path] if path.is_file() else []
+    for parent, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if name[0] != "." and name != RECORD]
+    return sorted(found)
+
+
+def identity(source: str) -> object:
+    """Differs once the source's text may have changed."""
+    if path := local(source):
+        return cache.stamps(files(path))
+    return (sys.version, str(stdlib.ROOT)) if source == "stdlib" else source
+
+
+def read(cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
+    """The documents of cfg.data. What is skipped or changed is counted in `notes`."""
+    inside = False
+    for chunk in everything(cfg, notes):
+        if inside or chunk.more or (chunk.text and not chunk.text.isspace()):
+            yield chunk
+        else:
+            notes["records skipped for having no text"] += 1
+        inside = chunk.more
+
+
+def everything(cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
+    path = local(cfg.data)
+    has_splits = bool(cfg.subset or cfg.val_split or cfg.split != "train")
+    if cfg.data == "stdlib":
+        yield from (Chunk(text, group=module) for text, module in stdlib.functions())
+    elif path is None or (path.is_dir() and (has_splits or has_dataset_card(path))):
+        name = str(path.resolve()) if path else cfg.data
+        texts = tables.dataset_texts(cfg, cfg.data, name, name=cfg.subset or None, split=cfg.split)
+        yield from map(Chunk, texts)
+    else:
+        for file in files(path):
+            if file == path or suffix(file) in SUFFIXES:
+                yield from read_file(file, cfg, notes)
+            else:
+                notes[f"files skipped for their ending {suffix(file)!r}"] += 1
+
+
+def has_dataset_card(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and bool(re.search(rb"(?m)^(configs|dataset_info):", card.read_bytes()))
+
+
+def read_file(path: Path, cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
+    kind = suffix(path)
+    if kind in UNREADABLE:
+        raise UserError(f"{path}: {kind} is not read; give text, JSON, CSV or Parquet, or gzip it")
+    if kind == ".parquet":
+        name = glob.escape(str(path.absolute()))
+        texts = tables.dataset_texts(cfg, path, "parquet", data_files=name, split="train")
+        yield from map(Chunk, texts)
+        return
+    try:
+        with open_text(path, cfg.encoding) as file:
+            if kind in JSON:
+                yield from map(Chunk, tables.json_texts(file, cfg, notes, path))
+            elif kind in DELIMITERS:
+                yield from map(Chunk, tables.csv_texts(file, cfg, notes, path, DELIMITERS[kind]))
+            else:
+                yield from plain_text(file, cfg.document)
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {cfg.encoding} text; name its encoding, such as --encoding=cp1252 "
+            "or --encoding=utf-16"
+        ) from error
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}); copy it again") from error
+
+
+def open_text(path: Path, encoding: str) -> IO[str]:
+    try:
+        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        if path.suffix.lower() == ".gz":
+            return gzip.open(path, "rt", encoding=encoding)
+        return path.open(encoding=encoding)
+    except LookupError as error:
+        raise UserError(f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252") from error
+
+
+def plain_text(file: IO[str], document: str) -> Iterator[Chunk]:
+    if document == "line":
+        yield from (Chunk(line.removesuffix("\n")) for line in file)
+    elif document == "paragraph":
+        runs = ("".join(lines) for blank, lines in groupby(file, str.isspace) if not blank)
+        yield from (Chunk(run.removesuffix("\n")) for run in runs)
+    else:
+        text = file.read(CHUNK_CHARS)
+        while following := file.read(CHUNK_CHARS):
+            word = LAST_WORD_END.match(text)
+            cut = word.end() if word else len(text)
+            yield Chunk(text[:cut], more=True)
+            text = text[cut:] + following
+        yield Chunk(text)
