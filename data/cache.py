@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from errors import UserError
+
 
 def entry(kind: str, *key: object) -> Path:
     root = Path(os.environ.get("NANOMASK_CACHE") or "~/.cache/nanomask").expanduser()
@@ -25,8 +27,13 @@ def locked(path: Path) -> Iterator[None]:
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        yield
+    lock = Path(f"{path}.lock")
+    try:
+        with FileLock(lock):
+            yield
+    except UserError:
+        lock.unlink(missing_ok=True)  # safe, since whoever still waits will meet the same error
+        raise
 
 
 def say(message: str) -> None:

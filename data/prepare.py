@@ -27,7 +27,7 @@ from files import sync, write_text
 FORMAT = 1
 LENGTHS = "byte_lengths.npy"
 OUR_NAMES = re.compile(rf"(train|val)_\d{{6}}\.bin|{re.escape(LENGTHS)}")
-SIDE = re.compile(r"(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")
+SIDE = re.compile(r".*(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")  # the last such word
 
 
 @dataclass(frozen=True)
@@ -74,22 +74,23 @@ def tokenizer_of(data: str) -> str | None:
 
 def parts(cfg: Config) -> list[Config]:
     """The settings for each source to be read: one that is split, or one for each side."""
-    whole = replace(cfg, val_data="")
+    sources.local(cfg.data)  # a missing file is reported before any work starts
     if cfg.val_data or cfg.val_split:
-        source, name = cfg.val_data or cfg.data, cfg.val_split or cfg.split
-        path = sources.local(source)
-        if cfg.val_split and (source == "stdlib" or (path and path.is_file())):
-            raise UserError(f"val_split={name} needs a data set, not {source}; use --val_data")
-        sources.local(cfg.data)
-        return [
-            replace(whole, val_fraction=0),
-            replace(whole, data=source, split=name, val_fraction=1),
-        ]
+        train = replace(cfg, val_data="", val_fraction=0)
+        val = replace(train, data=cfg.val_data or cfg.data, val_fraction=1)
+        path = sources.local(val.data)
+        if cfg.val_split and (val.data == "stdlib" or (path and path.is_file())):
+            raise UserError(f"val_split={cfg.val_split} needs a data set, which {val.data} is not")
+        if cfg.val_split:
+            val = replace(val, split=cfg.val_split)
+        elif path:
+            val = replace(val, subset="", split="train")  # those two describe cfg.data
+        return [replace(train, val_split="") if cfg.val_data else train, val]
     if cfg.val_fraction == 0:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it or give --val_data")
     if cfg.val_fraction == 1 and not cfg.eval_only:
         raise UserError("val_fraction=1 leaves nothing to train on; lower it or add --eval_only")
-    return [whole]
+    return [cfg]
 
 
 def ready(cfg: Config, tokenizer: Tokenizer) -> Path:
@@ -107,6 +108,8 @@ def ready(cfg: Config, tokenizer: Tokenizer) -> Path:
                 f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
                 f"use --tokenizer={made_by} or prepare it again"
             )
+        if cfg.max_tokens:
+            cache.say(f"{path}: max_tokens does not apply to shards; all of them are used")
         return path
     settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
     folder = cache.entry("corpus", FORMAT, settings)
@@ -188,9 +191,11 @@ def main() -> None:
     parser = cli.Parser(__doc__, [*keys("data"), "out_dir", "eval_only"])
     parser.usage = "%(prog)s SOURCE --out_dir=DIR --tokenizer=NAME [CONFIG.yaml] [--key=value ...]"
     given, rest = parser.read()
-    if len(rest) > 1 or not (rest or "data" in given) or not given.get("out_dir"):
+    if rest:
+        given["data"] = rest[0]
+    if len(rest) > 1 or "data" not in given or not given.get("out_dir"):
         raise UserError("give one source and a folder for its shards: SOURCE --out_dir=DIR")
-    cfg = Config(**given | ({"data": rest[0]} if rest else {}))
+    cfg = Config(**given)
     configs, folder = parts(cfg), Path(cfg.out_dir).expanduser()
     for part in configs:
         if (path := sources.local(part.data)) and is_shards(path):

@@ -92,6 +92,9 @@ class Corpus:
     def __init__(self, paths: Sequence[Path], eot: int, vocab_size: int) -> None:
         self.eot = eot
         self.shards = [shard for shard in map(open_shard, paths) if shard.length]
+        for shard in self.shards:
+            if eot > np.iinfo(shard.dtype).max:
+                raise UserError(f"{shard.path} has 16-bit tokens, too small for this --tokenizer")
         lead = bool(self.shards) and self.shards[0].read(0, 1)[0] != eot
         self.starts = np.cumsum([int(lead), *(shard.length for shard in self.shards)])
         index = cache.entry("index", cache.stamps(paths), eot, vocab_size)

@@ -14,9 +14,9 @@ from errors import UserError
 
 
 def matches(names: Iterable[str], wanted: str) -> list[str]:
-    """Case and surrounding blanks matter only when the exact name is there."""
-    near = [name for name in names if name.strip().lower() == wanted.strip().lower()]
-    return [name for name in near if name == wanted] or near
+    """The exact name, or failing that the ones that differ in case or surrounding blanks."""
+    exact = [name for name in names if name == wanted]
+    return exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
 
 
 def column(names: Iterable[str], cfg: Config, where: object, hint: str = "") -> str:
@@ -40,12 +40,10 @@ def json_texts(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> I
     first = list(islice(records, 100))
     names = {name: None for _, record in first if isinstance(record, dict) for name in record}
     if names and not matches(names, cfg.text_column):
-        column(names, cfg, path)
+        column(names, cfg, path)  # raises, before a whole file is read for nothing
     for where, value in chain(first, records):
         if isinstance(value, dict):
-            present = cfg.text_column in value or matches(value, cfg.text_column)
-            name = cfg.text_column if cfg.text_column in value else None
-            value = value[name or column(value, cfg, where)] if present else None
+            value = value[column(value, cfg, where)] if matches(value, cfg.text_column) else None
         text = as_text(value, where)
         try:
             text.encode()
