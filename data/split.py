@@ -89,7 +89,8 @@ def encoded(
     """In order, with a bounded number of batches in flight. tiktoken releases the GIL."""
 
     def encode(batch: list[Chunk]) -> list[tuple[Chunk, np.ndarray]]:
-        return [(chunk, tokenizer.encode(chunk.text).astype(dtype)) for chunk in batch]
+        arrays = tokenizer.encode_all([chunk.text for chunk in batch])
+        return [(chunk, ids.astype(dtype)) for chunk, ids in zip(batch, arrays)]
 
     pending: deque[Future] = deque()
     with ThreadPoolExecutor(CORES) as pool:

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 from errors import UserError
 
 KNOWN_EOT = {"bytes": 256, "gpt2": 50256}  # in both it is the last id
+EOT_TEXT = "<|endoftext|>"
 GPT2_FILES = ("merges.txt", "vocab.json")
 # Of the tokens and not of the files, which transformers lays out anew when it saves them.
 GPT2_SHA256 = "f5f299f91c3753a53068cda7a6ab8e10244a9996c48fefd3862917ecd7e25cc7"
@@ -54,6 +57,18 @@ class Tokenizer:
                 raise
             return np.concatenate([self.encode(text[:half]), self.encode(text[half:])])
 
+    def encode_all(self, texts: list[str]) -> list[np.ndarray]:
+        """`encode` for each text, in one call where possible, so threads seldom need the GIL."""
+        if self.name != "bytes":
+            with suppress(ValueError):  # a text that only `encode` can handle
+                ids = self._encoding.encode_to_numpy(
+                    EOT_TEXT.join(texts), allowed_special={EOT_TEXT}, disallowed_special=()
+                )
+                joins = [-1, *np.flatnonzero(ids == self.eot).tolist(), len(ids)]
+                if len(joins) == len(texts) + 1:  # else a text spells end-of-text itself
+                    return [ids[before + 1 : after] for before, after in pairwise(joins)]
+        return [self.encode(text) for text in texts]
+
     @cached_property
     def _encoding(self) -> Any:
         import tiktoken
@@ -88,7 +103,7 @@ def gpt2(folder: Path | None) -> Any:
         ranks = {}
     if hashlib.sha256(b" ".join(ranks)).hexdigest() != GPT2_SHA256:
         raise UserError(f"{merges} and {vocab} are not GPT-2's, the only tokenizer read from files")
-    special = {"<|endoftext|>": KNOWN_EOT["gpt2"]}
+    special = {EOT_TEXT: KNOWN_EOT["gpt2"]}
     return tiktoken.Encoding(
         "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
     )
