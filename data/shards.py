@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -27,8 +28,10 @@ class Shard(NamedTuple):
     length: int
 
     def read(self, start: int, count: int) -> np.ndarray:
-        offset = self.offset + start * self.dtype.itemsize
-        return np.fromfile(self.path, self.dtype, count, offset=offset)
+        width = self.dtype.itemsize
+        with open(self.path, "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), count * width, self.offset + start * width)
+        return np.frombuffer(data, self.dtype)
 
 
 def open_shard(path: Path) -> Shard:
@@ -129,14 +132,17 @@ class Corpus:
         file.write(digest.digest())
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """The tokens at these positions. Shards are mapped afresh, so nothing stays resident."""
+        """The tokens at these positions, with one read for each run. Nothing stays resident."""
         flat = positions.ravel()
         tokens = np.full(flat.shape, self.eot, np.int64)
         order = np.argsort(flat, kind="stable")  # quick, since positions come in runs
         flat = flat[order]
+        gaps = np.flatnonzero(np.diff(flat) > 1) + 1
         edges = np.searchsorted(flat, self.starts)
-        for i in np.flatnonzero(np.diff(edges)):
-            shard, inside = self.shards[i], slice(edges[i], edges[i + 1])
-            mapped = np.memmap(str(shard.path), shard.dtype, "r", shard.offset, shard.length)
-            tokens[order[inside]] = mapped[flat[inside] - self.starts[i]]
+        cuts = np.union1d(edges, gaps.clip(edges[0], edges[-1]))  # outside lie the supplied ends
+        owners = np.searchsorted(edges, cuts, side="right") - 1
+        for (a, b), i in zip(pairwise(cuts.tolist()), owners.tolist()):
+            run = flat[a:b] - flat[a]
+            span = self.shards[i].read(flat[a] - self.starts[i], run[-1] + 1)
+            tokens[order[a:b]] = span[run]
         return tokens.reshape(positions.shape)
