@@ -1,0 +1,2 @@
+# Each token sees itself and all before it in its document.
+mask: causal

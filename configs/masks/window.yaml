@@ -1,0 +1,2 @@
+# Each token sees the last `window` tokens, itself included.
+mask: window

@@ -1,0 +1,93 @@
+"""The kernel for any device and mask: SDPA per tile of queries, over only the keys it can see."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from machine import send
+from masks import Layout, Mask
+
+TILE = 128
+SHORT_ROW = 256  # up to here, one call for all rows saves more than a tight fit to each row
+
+
+class Tile(NamedTuple):
+    queries: tuple[slice, slice, slice]  # indexes (B, heads, T)
+    keys: tuple[slice, slice, slice | Tensor]
+    bias: Tensor  # (rows, 1, queries, keys): 0 or -inf
+
+
+def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
+    B, T = layout.position.shape
+    index = torch.arange(T, dtype=torch.int32)
+    starts = (index - layout.position).numpy()
+    ends = starts + layout.length.numpy()
+    tiles = []
+    together = T <= SHORT_ROW or B == 1  # and then one row's plan also serves a batch like it
+    for rows in [slice(None)] if together else [slice(b, b + 1) for b in range(B)]:
+        first, last = starts[rows].min(0), ends[rows].max(0)  # (T,) the reach of each query
+        for lo, hi in spans(first):
+            left, right = (int(first[lo]), int(last[hi - 1])) if mask.document_mask else (0, T)
+            visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
+            seen = np.flatnonzero(visible.numpy().any((0, 1)))
+            keys: slice | Tensor
+            if seen[-1] - seen[0] < len(seen) + TILE:
+                visible = visible[..., seen[0] : seen[-1] + 1]
+                keys = slice(left + seen[0], left + seen[-1] + 1)
+            else:  # a wide gap, as between sink tokens and a window, is worth a gather
+                visible, keys = visible[..., seen], send(torch.from_numpy(left + seen), device)
+            bias = send(torch.where(visible, 0.0, -torch.inf)[:, None], device)
+            tiles.append(Tile((rows, slice(None), slice(lo, hi)), (rows, slice(None), keys), bias))
+    return tiles
+
+
+def spans(piece_start: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Runs of up to TILE queries, ending where a piece does if one ends nearby."""
+    lo, T = 0, len(piece_start)
+    while lo < T:
+        hi = min(lo + TILE, T)
+        if hi < T and piece_start[hi] > lo:
+            hi = int(piece_start[hi])
+        yield lo, hi
+        lo = hi
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], enable_gqa: bool) -> Tensor:
+    sdpa = partial(F.scaled_dot_product_attention, enable_gqa=enable_gqa)
+    if len(tiles) == 1:
+        return sdpa(q, k[tiles[0].keys], v[tiles[0].keys], tiles[0].bias.to(q.dtype))
+    return TiledAttention.apply(q, k, v, tiles, sdpa)
+
+
+class TiledAttention(torch.autograd.Function):
+    """Adds each tile's gradients in place; autograd would fill a row of zeros for every tile."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], sdpa: Any) -> Tensor:
+        out, training = torch.empty_like(q), any(ctx.needs_input_grad)
+        ctx.graphs, ctx.like = [], (q.detach(), k.detach(), v.detach())
+        q, k, v = ctx.like
+        for tile in tiles:
+            parts = [
+                x.requires_grad_(training) for x in (q[tile.queries], k[tile.keys], v[tile.keys])
+            ]
+            with torch.enable_grad():
+                y = sdpa(*parts, tile.bias.to(q.dtype))
+            out[tile.queries] = y
+            ctx.graphs.append((tile, parts, y))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        totals = [torch.zeros_like(x) for x in ctx.like]
+        for tile, parts, y in ctx.graphs:
+            of_parts = torch.autograd.grad(y, parts, grads[0][tile.queries])
+            for total, where, grad in zip(totals, (tile.queries, tile.keys, tile.keys), of_parts):
+                total[where] += grad
+        del ctx.graphs, ctx.like
+        return *totals, None, None
