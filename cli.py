@@ -64,8 +64,8 @@ class Parser(argparse.ArgumentParser):
         """The settings that were given, later ones winning, and the other arguments."""
         flags: list[str] = []
         for arg in sys.argv[1:] if argv is None else argv:
-            is_file = arg.lower().endswith((".yaml", ".yml")) and not arg.startswith("--")
-            flags += self.flags_in(find_config(arg)) if is_file else [arg]
+            is_value = flags[-1:] in (["--arms"], ["--prompt"], ["--prompt_file"], ["--data"])
+            flags += self.flags_in(find_config(arg)) if is_config(arg) and not is_value else [arg]
         given, rest = self.parse_known_args(flags)
         for arg in rest:
             if arg.startswith("-"):
@@ -86,7 +86,9 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{path} is not YAML in UTF-8: {error}")
         if root is None:
             return []
-        if root.id != "mapping" or any(n.id != "scalar" for pair in root.value for n in pair):
+        if not isinstance(root, yaml.MappingNode) or any(
+            n.id != "scalar" for pair in root.value for n in pair
+        ):
             self.error(f"{path} must be flat, with one `key: value` on each line")
         flags = {}
         for key_node, value in root.value:
@@ -103,6 +105,10 @@ class Parser(argparse.ArgumentParser):
         near = difflib.get_close_matches(key.lower(), self.accepted, n=2)
         hint = f"did you mean {' or '.join(near)}?" if near else "--help lists them"
         self.error(f"{where}{self.prog} has no setting {key!r}; {hint}")
+
+
+def is_config(arg: str) -> bool:
+    return arg.lower().endswith((".yaml", ".yml")) and not arg.startswith("--")
 
 
 def find_config(name: str) -> Path:

@@ -1,0 +1,18 @@
+# GPT-2 small's size (124M, and 39M more for the untied head) at 1,024 tokens. Stack a data config.
+# The rates and batch follow modded-nanogpt's tuned baseline, and have not been tuned on this model.
+tokenizer: gpt2
+n_layer: 12
+n_head: 6
+n_embd: 768
+block_size: 1024
+window: 256
+global_batch_size: 512
+micro_batch_size: 32
+max_iters: 3250
+muon_lr: 0.025
+muon_momentum: 0.95
+weight_decay: 0.05
+embedding_lr: 0.7
+learning_rate: 0.004
+eval_interval: 250
+eval_tokens: 10485760
