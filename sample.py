@@ -1,0 +1,131 @@
+"""Generate text, under the mask that the model was trained with unless --mask names another.
+
+python sample.py --init_from=RUN_DIR --prompt="def parse("
+python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
+"""
+
+import cli
+from errors import UserError, one_line_errors
+
+if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
+    with one_line_errors():
+        GIVEN = cli.Parser(__doc__, cli.SAMPLE_KEYS).settings()
+
+import codecs
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import analysis
+from check import check_rule
+from config import Config
+from kvcache import Decoder
+from machine import Machine, naming_memory
+from model import GPT
+from origin import Origin
+
+SEPARATOR = "---------------"
+
+
+def pick(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
+    """(B, vocabulary) logits to (B, 1) tokens."""
+    if cfg.temperature == 0:
+        return logits.argmax(-1, keepdim=True)
+    vocab_size = logits.shape[-1]
+    logits, tokens = logits.topk(min(cfg.top_k or vocab_size, vocab_size), sorted=cfg.top_p < 1)
+    logits = logits - logits.amax(-1, keepdim=True)
+    p = (logits / max(cfg.temperature, 1e-30)).softmax(-1)
+    if cfg.top_p < 1:
+        p[:, 1:] *= p.cumsum(-1)[:, :-1] < cfg.top_p
+    # One uniform draw for each sample, where torch.multinomial makes one for each token.
+    cumulative = p.cumsum(-1)
+    draw = torch.rand(len(p), 1, generator=generator, device=p.device) * cumulative[:, -1:]
+    return tokens.gather(-1, torch.searchsorted(cumulative, draw))
+
+
+@torch.inference_mode()
+def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iterator[list[int]]:
+    """Yields the next token of each sample. The ids in `unused` are never drawn."""
+    device, masks = model.head_weight.device, analysis.layer_masks(cfg)
+    generator = torch.Generator(device).manual_seed(cfg.seed)
+    stride = cfg.stride if "every_prefix" in cfg.pattern else 0
+
+    def read(context: Tensor, done: int) -> Decoder:
+        """Starts afresh from `context`, whose last `done` or fewer tokens were generated."""
+        T = context.shape[1]
+        size = min(cfg.block_size, T + cfg.max_new_tokens - done)
+        if not stride:
+            return Decoder(model, masks, context, prefix=max(1, T - done), size=size)
+        prefix = T - (T - 1) % stride  # as in training, it catches up every `stride` tokens
+        return Decoder(model, masks, context, prefix, size=min(size, prefix - 1 + stride))
+
+    context = torch.tensor(prompt[-cfg.block_size :], device=device).repeat(cfg.num_samples, 1)
+    decoder = read(context, 0)
+    for done in range(1, cfg.max_new_tokens + 1):
+        tokens = pick(decoder.logits.float().index_fill(1, unused, -torch.inf), cfg, generator)
+        yield tokens[:, 0].tolist()
+        context = torch.cat([context, tokens], dim=1)
+        if context.shape[1] > cfg.block_size:  # keep the newer half, as if a piece began there
+            context = context[:, -max(1, cfg.block_size // 2) :]
+            decoder = read(context, done)
+        elif context.shape[1] > decoder.size:
+            decoder = read(context, done)
+        elif done < cfg.max_new_tokens:
+            decoder.feed(tokens)
+
+
+def read_prompt(cfg: Config) -> str:
+    if cfg.prompt and cfg.prompt_file:
+        raise UserError("give prompt or prompt_file, not both")
+    try:
+        return Path(cfg.prompt_file).read_text("utf-8-sig") if cfg.prompt_file else cfg.prompt
+    except UnicodeDecodeError as error:
+        raise UserError(f"{cfg.prompt_file} is not UTF-8 ({error}); save it as that") from None
+
+
+def sample(given: dict[str, Any]) -> None:
+    if not given.get("init_from"):
+        raise UserError("name a model: --init_from=RUN_DIR or --init_from=gpt2")
+    origin = Origin(given)
+    cfg, tokenizer, machine = origin.cfg, origin.tokenizer, Machine(origin.cfg)
+    for mask in set(analysis.layer_masks(cfg)):
+        check_rule(mask, cfg.block_size)
+    model = origin.model(copy=False).to(machine.device, machine.dtype).eval()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for every length
+
+    # Our runs saw end-of-text before every document; GPT-2 is usually prompted without it.
+    text = read_prompt(cfg)
+    lead = [tokenizer.eot] if origin.checkpoint or not text else []
+    prompt = lead + tokenizer.encode(text).tolist()
+    if len(prompt) > cfg.block_size:
+        machine.say(f"the model reads the last {cfg.block_size} of {len(prompt)} prompt tokens")
+    spelling = tokenizer.token_bytes
+    unused = [token for token, chars in enumerate(spelling) if not chars and token != tokenizer.eot]
+
+    samples: list[list[int]] = [[] for _ in range(cfg.num_samples)]
+    live, started = set(range(cfg.num_samples)), time.perf_counter()
+    stream = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span tokens
+    print(text, end="", flush=True)
+    for tokens in generate(model, prompt, cfg, torch.tensor(unused).long().to(machine.device)):
+        live -= {i for i in live if tokens[i] == tokenizer.eot}
+        for i in live:
+            samples[i].append(tokens[i])
+        if 0 in live:
+            print(stream.decode(spelling[tokens[0]]), end="", flush=True)
+        if not live:
+            break
+    print(stream.decode(b"", final=True))
+    for tokens in samples[1:]:
+        print(SEPARATOR)
+        print(text + b"".join(spelling[token] for token in tokens).decode("utf-8", "replace"))
+    count, seconds = sum(map(len, samples)), time.perf_counter() - started
+    machine.say(f"{count} tokens under mask={cfg.mask}, {count / seconds:,.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    with one_line_errors(), naming_memory("lower num_samples or max_new_tokens"):
+        sample(GIVEN)
