@@ -1,0 +1,117 @@
+"""Train several arms on the same seeds and data, then write results.csv and loss.png.
+
+    python compare.py --out_dir=out/demo
+    python compare.py my.yaml --seeds=3 --arms=causal,mixed --arms="mask=window window=8"
+    python compare.py RUN_DIR RUN_DIR ... --out_dir=DIR        # report on runs that exist
+
+An arm is a file in configs/masks/, a mask, a YAML file or key=value pairs, or several of these
+with spaces between. It overrides the shared settings. The others are compared with the first arm.
+"""
+
+import cli
+from errors import UserError, one_line_errors
+
+DEFAULT_ARMS = "causal,prefix,window,control"
+PARSER = cli.Parser(__doc__, cli.TRAIN_KEYS)
+PARSER.add_argument("--arms", action="append", help=f"may be repeated (default: {DEFAULT_ARMS})")
+PARSER.add_argument("--seeds", type=int, help="runs of each arm, from --seed up (default: 1)")
+
+if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
+    with one_line_errors():
+        GIVEN, FOLDERS = PARSER.read()
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import plot
+import report
+from analysis import layer_masks
+from arms import Arm, Run, find_arms
+from origin import Origin
+from runs import slug
+
+IS_MAIN = os.environ.get("RANK", "0") == "0"
+
+
+def read_arms(texts: list[str]) -> dict[str, dict[str, Any]]:
+    """Each arm's name and its own settings."""
+    arms: dict[str, dict[str, Any]] = {}
+    for spec in (spec for text in texts for spec in ([text] if "=" in text else text.split(","))):
+        words, args = shlex.split(spec), []
+        for word in words:
+            if "=" in word:
+                args.append("--" + word.removeprefix("--"))
+            elif cli.is_config(word):
+                args.append(word)
+            elif (shipped := cli.HOME / "configs" / "masks" / f"{word}.yaml").exists():
+                args.append(str(shipped))
+            else:
+                args.append(f"--mask={word}")
+        name = " ".join(Path(w).stem if cli.is_config(w) else w.removeprefix("--") for w in words)
+        if not slug(name) or slug(name) in map(slug, arms):
+            raise UserError(f"the arm {spec!r} needs a name that differs from the others'")
+        arms[name] = PARSER.settings(args)
+    return arms
+
+
+def train_arms(given: dict[str, Any], out_dir: Path) -> dict[str, list[Path]]:
+    """Trains whatever is not finished, and returns each arm's folders."""
+    arms, seeds = read_arms(given.pop("arms", [DEFAULT_ARMS])), given.pop("seeds", 1)
+    if seeds < 1:
+        raise UserError(f"seeds={seeds} is impossible: it must be 1 or more")
+    shared = {"wandb_group": out_dir.name} | given
+    configs = {name: Origin(shared | arm).cfg for name, arm in arms.items()}
+    for name, cfg in configs.items():  # so that a mistake in the last arm shows before the first
+        layer_masks(cfg)
+        for key in ("tokenizer", "block_size", "eval_tokens", "val_fraction", "val_data"):
+            if getattr(cfg, key) != getattr(next(iter(configs.values())), key):
+                raise UserError(f"the arm {name} changes {key}, and so the targets that are scored")
+
+    folders: dict[str, list[Path]] = {name: [] for name in arms}
+    for i in range(seeds):
+        for name, arm in arms.items():
+            seed = configs[name].seed + i
+            folders[name].append(out_dir / slug(name) / f"seed{seed}")
+            if IS_MAIN:
+                print(f"\n== {name}, seed {seed} ==", file=sys.stderr)
+            train(shared | arm | {"seed": seed, "out_dir": folders[name][-1]})
+    return folders
+
+
+def train(settings: dict[str, Any]) -> None:
+    """Under torchrun every rank starts a train.py, and those form the job."""
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    child = subprocess.Popen([sys.executable, cli.HOME / "train.py", *flags])
+    numbers = signal.SIGINT, signal.SIGTERM
+    before = [signal.signal(number, lambda n, _: child.send_signal(n)) for number in numbers]
+    if code := child.wait():
+        sys.exit(code if code > 0 else 128 - code)
+    for number, handler in zip(numbers, before):
+        signal.signal(number, handler)
+
+
+def compare(given: dict[str, Any], folders: list[str]) -> None:
+    out_dir = Path(given.pop("out_dir", "out/compare"))
+    if folders and given:
+        raise UserError(f"{folders[0]} names an existing run, so --{min(given)} has no effect")
+    trained = {} if folders else train_arms(given, out_dir)
+    if not IS_MAIN:
+        return
+    arms = [Arm(name, list(map(Run, runs))) for name, runs in trained.items()]
+    arms = arms or find_arms(list(map(Path, folders)))
+    results, notes = report.summarise(arms)
+    out_dir.mkdir(parents=True, exist_ok=True)
+    report.write_csv(results, out_dir / "results.csv")
+    plot.draw(arms, out_dir / "loss.png")
+    print("", report.table(results), "", *notes, sep="\n")
+    print(f"Wrote {out_dir / 'results.csv'} and {out_dir / 'loss.png'}")
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        compare(GIVEN, FOLDERS)
