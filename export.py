@@ -1,0 +1,140 @@
+"""Write a run as a folder that transformers' AutoModelForCausalLM and AutoTokenizer load.
+
+python export.py RUN_DIR --out_dir=DIR
+"""
+
+import cli
+from errors import UserError, one_line_errors
+
+if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
+    with one_line_errors():
+        GIVEN, RUNS = cli.Parser(__doc__, ["out_dir"]).read()
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+import gpt2
+from analysis import band, layer_masks
+from config import Config
+from data.tokenizer_json import tokenizer_files
+from files import replacing, write_text
+from model import GPT, RMS_EPS, ROPE_BASE
+from origin import Origin
+
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
+QWEN3_SWITCHES = {
+    "rope": True,
+    "norm": "rms",
+    "qk_norm": True,
+    "activation": "relu2",
+    "bias": False,
+}
+
+
+def layer_windows(cfg: Config) -> list[int | None]:
+    """None for a layer that sees its whole past."""
+    masks = layer_masks(cfg)
+    widths = {mask: band(mask, cfg.block_size, torch.device("cpu")) for mask in set(masks)}
+    for mask, width in widths.items():
+        if width is None:
+            raise UserError(
+                f"mask={mask.name} is neither causal nor a sliding window, so transformers would "
+                "run this model wrongly; use sample.py"
+            )
+    return [None if widths[mask] == cfg.block_size else widths[mask] for mask in masks]
+
+
+def to_qwen3(model: GPT, windows: list[int | None]) -> Converted:
+    cfg, ours = model.cfg, model.state_dict()
+    sizes = set(filter(None, windows))
+    if len(sizes) > 1:
+        raise UserError(f"the layers have windows of {sorted(sizes)}, and Qwen3 has just one size")
+    config = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "hidden_size": cfg.n_embd,
+        "intermediate_size": 4 * cfg.n_embd,
+        "num_hidden_layers": cfg.n_layer,
+        "num_attention_heads": cfg.n_head,
+        "num_key_value_heads": cfg.kv_heads,
+        "head_dim": cfg.head_dim,
+        "hidden_act": "relu",
+        "max_position_embeddings": cfg.block_size,
+        "rms_norm_eps": RMS_EPS,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
+        "layer_types": ["sliding_attention" if w else "full_attention" for w in windows],
+        "use_sliding_window": bool(sizes),
+        "sliding_window": max(sizes, default=None),
+        "tie_word_embeddings": cfg.tie_embeddings,
+    }
+    theirs = {"model.embed_tokens": ours["token_embedding"], "model.norm": ours["norm.weight"]}
+    if not cfg.tie_embeddings:
+        theirs["lm_head"] = ours["head"]
+    for i, block in enumerate(model.blocks):
+        own = {name.removesuffix(".weight"): w for name, w in block.state_dict().items()}
+        q, k, v = own["attn.qkv"].split([cfg.n_embd, *[cfg.kv_heads * cfg.head_dim] * 2])
+        layer = {
+            "input_layernorm": own["attn_norm"],
+            "self_attn.q_proj": q,
+            "self_attn.k_proj": k,
+            "self_attn.v_proj": v,
+            "self_attn.q_norm": own["attn.q_norm"],
+            "self_attn.k_norm": own["attn.k_norm"],
+            "self_attn.o_proj": own["attn.out"],
+            "post_attention_layernorm": own["mlp_norm"],
+            "mlp.gate_proj": own["mlp.up"],  # relu(x) * x is relu(x) squared
+            "mlp.up_proj": own["mlp.up"],
+            "mlp.down_proj": own["mlp.out"],
+        }
+        theirs |= {f"model.layers.{i}.{name}": weight for name, weight in layer.items()}
+    return config, {f"{name}.weight": weight for name, weight in theirs.items()}
+
+
+def to_gpt2(model: GPT, windows: list[int | None]) -> Converted:
+    cfg = model.cfg
+    if any(windows) or cfg.kv_heads != cfg.n_head:
+        raise UserError("transformers' GPT-2 has no sliding window and no n_kv_head; use sample.py")
+    config = gpt2.ASSUMED | {"architectures": ["GPT2LMHeadModel"], "n_positions": cfg.block_size}
+    config |= {"n_layer": cfg.n_layer, "n_head": cfg.n_head, "n_embd": cfg.n_embd}
+    config |= {"embd_pdrop": cfg.dropout, "resid_pdrop": cfg.dropout, "attn_pdrop": 0.0}
+    ours = model.state_dict().items()
+    return config, {f"transformer.{gpt2.their_name(n)}": gpt2.flip(n, w) for n, w in ours}
+
+
+def export(run: str, out_dir: Path) -> None:
+    origin = Origin({"init_from": run})
+    cfg, tokenizer = origin.cfg, origin.tokenizer
+    if cfg.group("model").items() >= QWEN3_SWITCHES.items():
+        convert = to_qwen3
+    elif cfg.group("model").items() >= gpt2.SWITCHES.items():
+        convert = to_gpt2
+    else:
+        switches = ", ".join(f"{key}={getattr(cfg, key)}" for key in gpt2.SWITCHES)
+        raise UserError(f"neither Qwen3 nor GPT-2 has this model's mixture: {switches}")
+    config, weights = convert(origin.model(copy=False), layer_windows(cfg))
+    config |= {"vocab_size": tokenizer.vocab_size, "dtype": "float32"}
+    config |= {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
+
+    # config.json comes last, so that an interrupted export is neither loaded nor in the way.
+    files = tokenizer_files(tokenizer, cfg.block_size) | {"config.json": config}
+    if (out_dir / "config.json").exists():
+        raise UserError(f"{out_dir} already holds a model; remove it or choose another out_dir")
+    out_dir.mkdir(parents=True, exist_ok=True)
+    with replacing(out_dir / "model.safetensors") as partial:
+        separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
+        save_file(separate, partial, {"format": "pt"})
+    for name, content in files.items():
+        write_text(out_dir / name, json.dumps(content, ensure_ascii=False))
+    print(f"Wrote {config['architectures'][0]} to {out_dir}")
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        if len(RUNS) != 1 or not GIVEN.get("out_dir"):
+            raise UserError("name one run and a folder: export.py RUN_DIR --out_dir=DIR")
+        export(RUNS[0], Path(GIVEN["out_dir"]))
