@@ -23,7 +23,8 @@ from analysis import band, layer_masks
 from config import Config
 from data.tokenizer_json import tokenizer_files
 from files import replacing, write_text
-from model import GPT, RMS_EPS, ROPE_BASE
+from model import GPT, ROPE_BASE
+from ops import RMS_EPS
 from origin import Origin
 
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights

@@ -1,6 +1,8 @@
 """Where a run happens: the device, the precision and the other ranks."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 import time
@@ -40,6 +42,8 @@ class Machine:
             self.has_flash = torch.cuda.get_device_capability() >= (8, 0)
             card = torch.cuda.get_device_name()
             self.peak_flops = next((v for name, v in PEAK_FLOPS.items() if name in card), None)
+        elif platform.libc_ver()[0] == "glibc":
+            keep_freed_memory()
         auto = "bfloat16" if self.has_flash else "float16" if self.is_cuda else "float32"
         self.dtype: torch.dtype = getattr(torch, auto if cfg.dtype == "auto" else cfg.dtype)
         self.compile = self.is_cuda if cfg.compile is None else cfg.compile
@@ -108,6 +112,13 @@ def pick_device(name: str, world_size: int) -> torch.device:
             "use --device=auto, and no more processes than GPUs"
         )
     return torch.device(kind, int(index))
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and each step would fault their pages in again."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def fresh_store(rank: int) -> dist.Store:

@@ -14,7 +14,6 @@ from config import Config
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (B, T, heads, head_dim)
 Rotation = tuple[Tensor, Tensor]
-RMS_EPS = 1e-6
 ROPE_BASE = 10_000.0
 
 
@@ -45,7 +44,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, RMS_EPS)
+        return ops.rms_norm(x, self.weight)
 
 
 def rotation(positions: Tensor, head_dim: int) -> Rotation:
@@ -54,11 +53,6 @@ def rotation(positions: Tensor, head_dim: int) -> Rotation:
     angles = positions[:, :, None, None] * rates
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair of channels i and i + head_dim / 2."""
-    return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
 
 class SelfAttention(nn.Module):
@@ -75,7 +69,7 @@ class SelfAttention(nn.Module):
         q, k, v = self.qkv(x).view(B, T, sum(self.heads), -1).split(self.heads, dim=2)
         q, k = self.q_norm(q), self.k_norm(k)
         if rope is not None:
-            q, k = rotate(q, *rope), rotate(k, *rope)
+            q, k = ops.rotate(q, *rope), ops.rotate(k, *rope)
         # Norms and RoPE work in float32, and the flash kernel ignores autocast.
         y = attend(q.to(v.dtype), k.to(v.dtype), v)
         return self.out(y.reshape(B, T, -1))
@@ -90,7 +84,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
-        return self.out(F.gelu(x, approximate="tanh") if self.gelu else F.relu(x).square())
+        return self.out(F.gelu(x, approximate="tanh") if self.gelu else ops.relu_squared(x))
 
 
 class Block(nn.Module):

@@ -24,10 +24,16 @@ def orthogonalise(x: Tensor) -> Tensor:
         return orthogonalise(x.mT).mT
     a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients, as in torch.optim.Muon
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    # Each step multiplies x by a polynomial in its Gram matrix. Gathering those small square
+    # factors first touches the wide x only twice; it needs float32.
+    gram, product = x @ x.mT, None
+    for step in range(5):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        if step < 4:
+            gram = factor @ gram @ factor
+    return product @ x
 
 
 class Optimizer:
@@ -103,9 +109,8 @@ class Optimizer:
         beta, grads = self.cfg.muon_momentum, [self.grads[name] for name in names]
         for name, grad in zip(names, grads):
             grad.lerp_(self.state[f"{name}.momentum"].lerp_(grad, 1 - beta), beta)  # Nesterov
-        stacked = torch.stack(grads)
-        updates = orthogonalise(stacked.bfloat16() if self.machine.has_flash else stacked)
-        scale = max(1, stacked.shape[1] / stacked.shape[2]) ** 0.5
+        updates = orthogonalise(torch.stack(grads))
+        scale = max(1, updates.shape[1] / updates.shape[2]) ** 0.5
         for name, update in zip(names, updates):
             self.params[name].mul_(1 - rate * self.cfg.weight_decay).add_(
                 update, alpha=-rate * scale

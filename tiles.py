@@ -33,7 +33,12 @@ def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
         first, last = starts[rows].min(0), ends[rows].max(0)  # (T,) the reach of each query
         for lo, hi in spans(first):
             left, right = (int(first[lo]), int(last[hi - 1])) if mask.document_mask else (0, T)
-            visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
+            if not together and mask.document_mask and first[hi - 1] == left:
+                # Inside one piece, where the rule alone decides and is quicker to evaluate.
+                q, k = index[None, lo - left : hi - left, None], index[: right - left]
+                visible = mask.allows(q, k, layout.prefix[rows, lo])
+            else:
+                visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
             seen = np.flatnonzero(visible.numpy().any((0, 1)))
             keys: slice | Tensor
             if seen[-1] - seen[0] < len(seen) + TILE:
