@@ -1,6 +1,7 @@
 """Muon for the blocks' matrices and AdamW for the rest, with the work divided among the ranks."""
 
 from collections import defaultdict
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -26,14 +27,13 @@ def orthogonalise(x: Tensor) -> Tensor:
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     # Each step multiplies x by a polynomial in its Gram matrix. Gathering those small square
     # factors first touches the wide x only twice; it needs float32.
-    gram, product = x @ x.mT, None
-    for step in range(5):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
-        if step < 4:
-            gram = factor @ gram @ factor
-    return product @ x
+    gram, factors = x @ x.mT, list[Tensor]()
+    for _ in range(5):
+        if factors:
+            gram = factors[0] @ gram @ factors[0]
+        factors.insert(0, torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[0].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(torch.bmm, [*factors, x])
 
 
 class Optimizer:

@@ -1,0 +1,133 @@
+"""Oracles that share no code with the product, and ways to run it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from attention import Attention
+from config import Config
+from machine import Machine
+from masks import Layout
+from model import GPT
+from train import train
+
+ROOT = Path(__file__).resolve().parents[1]
+RULES = {
+    "causal": lambda q, k, W, P: k <= q,
+    "window": lambda q, k, W, P: k in range(q - W + 1, q + 1),
+    "prefix": lambda q, k, W, P: k <= max(q, P - 1),
+    "sinks": lambda q, k, W, P: k in range(q - W + 1, q + 1) or k in range(min(4, q + 1)),
+}
+
+
+def random_rows(rng, count, size):
+    """Rows of (length, P) pieces, with one-token documents and whole-row ones among them."""
+    rows = []
+    for _ in range(count):
+        row, left = [], size
+        while left:
+            length = min(left, rng.choice([1, 2, rng.randint(1, 40), rng.randint(1, size), size]))
+            row.append((length, rng.randint(1, length)))
+            left -= length
+        rows.append(row)
+    return rows
+
+
+def layout_of(rows):
+    lengths, prefixes = zip(*(piece for row in rows for piece in row))
+    return Layout.of(torch.tensor(lengths), torch.tensor(prefixes), sum(lengths) // len(rows))
+
+
+def visible_by_loop(name, rows, window, document_mask):
+    grids = []
+    for row in rows:
+        size, start, grid = sum(length for length, _ in row), 0, []
+        for length, P in row:
+            for q in range(length):
+                keys = range(-start, size - start)
+                inside = range(length) if document_mask else keys
+                grid.append([k in inside and RULES[name](q, k, window, P) for k in keys])
+            start += length
+        grids.append(grid)
+    return torch.tensor(grids)
+
+
+def attention_by_formula(q, k, v, visible=None):
+    q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    if visible is not None:
+        scores = scores.masked_fill(~visible[:, None].to(q.device), -torch.inf)
+    return (scores.softmax(-1) @ v).transpose(1, 2)
+
+
+def assert_computes(attend, visible, dtype=torch.float32, device="cpu", kv_heads=2):
+    """The output and all three gradients."""
+    B, T, _ = visible.shape
+    q, k, v, weight = (torch.randn(B, T, h, 16).to(device, dtype) for h in (2, *[kv_heads] * 2, 2))
+    ours = [x.clone().requires_grad_() for x in (q, k, v)]
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    y, expected = attend(*ours), attention_by_formula(*exact, visible)
+    got = y, *torch.autograd.grad((y * weight).sum(), ours)
+    want = expected, *torch.autograd.grad((expected * weight).sum(), exact)
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
+    for a, b in zip(got, want):
+        torch.testing.assert_close(a.double(), b, atol=tolerance, rtol=tolerance)
+
+
+def random_model(vocab_size=257, **settings):
+    """A new model's output projections are zero, which would hide any fault in attention."""
+    cfg = Config(**{"n_layer": 2, "n_head": 2, "n_embd": 32, "device": "cpu"} | settings)
+    model = GPT(cfg, vocab_size).eval()
+    with torch.no_grad():
+        for p in model.parameters():
+            p.normal_(mean=float(p.ndim == 1), std=p.shape[-1] ** -0.5)
+    return model
+
+
+def logits_of(model, tokens, rows):
+    layout, cfg = layout_of(rows), model.cfg
+    positions = layout.position if cfg.document_mask else torch.arange(tokens.shape[1])[None]
+    return model.logits(model(tokens, positions, Attention(cfg, Machine(cfg)).plan(layout)))
+
+
+def run(settings, out_dir, **more):
+    train(settings | more | {"out_dir": str(out_dir)})
+    return Path(out_dir)
+
+
+def flags(settings):
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def command(script, *args, ranks=0, **settings):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc_per_node={ranks}"] if ranks else []
+    return [sys.executable, *launcher, str(ROOT / script), *map(str, args), *flags(settings)]
+
+
+def shell(script, *args, ok=True, **settings):
+    done = subprocess.run(
+        command(script, *args, **settings), capture_output=True, text=True, timeout=500
+    )
+    assert (done.returncode == 0) == ok, done.stderr
+    return done
+
+
+def lines(folder):
+    """metrics.jsonl, less what depends on the clock."""
+    parsed = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in x.items() if k not in ("seconds", "tokens_per_s")} for x in parsed]
+
+
+def tensors(folder, name="checkpoint.safetensors"):
+    return {key: value.clone() for key, value in load_file(Path(folder) / name).items()}
+
+
+def assert_same_run(a, b, tolerance=0.0):
+    torch.testing.assert_close(tensors(a), tensors(b), atol=tolerance, rtol=tolerance)
+    for x, y in zip(lines(a), lines(b), strict=True):
+        torch.testing.assert_close(x, y, atol=tolerance, rtol=tolerance)

@@ -1,0 +1,232 @@
+import json
+import math
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    ROOT,
+    assert_same_run,
+    attention_by_formula,
+    lines,
+    logits_of,
+    random_model,
+    run,
+    shell,
+    tensors,
+)
+
+import cli
+from attention import Attention
+from config import Config
+from data.batches import prefix_at_split
+from data.packing import TrainingRows
+from data.prepare import load
+from data.tokenizer import Tokenizer
+from errors import UserError
+from machine import Machine
+from scoring import Scorer
+from train import train
+from validation import Validation
+
+
+def scored(tiny, **settings):
+    torch.manual_seed(0)
+    model = random_model(**tiny | settings)
+    cfg, machine = model.cfg, Machine(model.cfg)
+    data = load(cfg, Tokenizer("bytes"))
+    return Scorer(model, Attention(cfg, machine), cfg, machine), data, Validation(data, cfg)
+
+
+def tokens_of(corpus, piece):
+    return torch.from_numpy(corpus.take(torch.arange(piece.length + 1).numpy() + piece.start))
+
+
+def test_training_lowers_the_loss_and_logs_it(tiny):
+    log = lines(run(tiny, "run", max_iters=31, eval_interval=10, dropout=0.1))
+    assert [line["step"] for line in log] == list(range(1, 32))
+    assert [line["step"] for line in log if "val_loss" in line] == [10, 20, 30, 31]
+    assert log[0]["train_loss"] == pytest.approx(math.log(257)) and log[-1]["val_loss"] < 1.5
+
+
+@pytest.mark.parametrize("mask", ["causal", "prefix", "every_prefix"])
+def test_ranks_with_accumulation_give_the_weights_of_one_process(tiny, mask):
+    settings = tiny | {"mask": mask, "global_batch_size": 1 if mask == "causal" else 5}
+    shell("train.py", ranks=2, out_dir="two", micro_batch_size=2, **settings)
+    assert_same_run("two", run(settings, "one"), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("mask", ["causal", "prefix"])
+def test_validation_equals_a_loop_over_pieces(tiny, mask):
+    scorer, data, validation = scored(tiny, mask=mask)
+    everything, suffixes = [], []
+    for piece in (piece for row in validation.rows for piece in row):
+        tokens = tokens_of(data.val, piece)
+        for P, losses in ((1, everything), (piece.split, suffixes)):
+            logits = logits_of(scorer.model, tokens[None, :-1], [[(piece.length, P)]])[0]
+            losses += F.cross_entropy(logits, tokens[1:], reduction="none")[P - 1 :].tolist()
+    metrics = validation.evaluate(scorer)
+    assert len(everything) == data.val.bounds[-1]
+    assert metrics["val_loss_all"] == pytest.approx(sum(everything) / len(everything), rel=1e-5)
+    assert metrics["val_loss"] == pytest.approx(sum(suffixes) / len(suffixes), rel=1e-5)
+    assert metrics["val_bpb"] == pytest.approx(metrics["val_loss"] / math.log(2))
+
+
+def test_the_scored_targets_are_the_same_for_every_mask_batch_size_and_number_of_ranks(tiny):
+    def targets(ranks=1, **settings):
+        scorer, data, validation = scored(tiny, **settings)
+        rows = prefix_at_split(validation.rows) if scorer.reads_split else validation.rows
+        found = []
+        for rank in range(ranks):
+            scorer.machine.rank, scorer.machine.world_size = rank, ranks
+            for batch in scorer.batches(data.val, rows):
+                columns = batch.inputs, batch.targets, batch.layout.position
+                found += torch.stack(columns, -1)[batch.in_suffix].tolist()
+        return sorted(found), validation.fingerprint
+
+    expected = targets()
+    assert len(expected[0]) > 100
+    assert targets(mask="prefix", micro_batch_size=1, seed=5) == expected
+    assert targets(mask="window", document_mask=False, global_batch_size=2) == expected
+    assert targets(3, mask="every_prefix", stride=2) == targets(2, suffix_loss=True) == expected
+    assert targets(block_size=40)[1] != expected[1]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mask": "window", "window": 48}, {"mask": "every_prefix", "stride": 48}]
+)
+def test_a_window_or_stride_of_block_size_gives_causals_numbers(tiny, settings):
+    assert_same_run(run(tiny | settings, "a"), run(tiny, "b"), tolerance=1e-3)
+
+
+def test_the_control_trains_on_the_prefix_arms_targets(tiny):
+    arms = {"control": {"suffix_loss": True}, "prefix": {"mask": "prefix"}, "causal": {}}
+    control, prefix, causal = (lines(run(tiny | arm, name))[-1] for name, arm in arms.items())
+    assert control["tokens"] == prefix["tokens"] == causal["tokens"] == causal["targets"]
+    assert control["targets"] == prefix["targets"] < 0.7 * causal["targets"]
+
+
+def test_every_prefix_equals_a_loop_of_unmasked_passes(tiny):
+    scorer, data, _ = scored(tiny, mask="every_prefix", stride=1)
+    model, rows = scorer.model, TrainingRows(data.train.bounds, 48, seed=0).take(2)
+    batches = list(scorer.batches(data.train, rows))
+    assert len(batches) > 1 and max(len(batch.inputs) for batch in batches) == 8
+    packed, looped = sum(scorer(batch)[0] for batch in batches), 0
+    for tokens in (tokens_of(data.train, piece) for row in rows for piece in row):
+        for n in range(1, len(tokens)):
+            states = model(tokens[None, :n], torch.arange(n)[None], [attention_by_formula] * 2)
+            looped += F.cross_entropy(model.logits(states[0, -1]), tokens[n])
+    results = [(x, *torch.autograd.grad(x, list(model.parameters()))) for x in (packed, looped)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arm", sorted((ROOT / "configs" / "masks").glob("*.yaml")), ids=lambda p: p.stem
+)
+def test_no_arm_gets_under_the_entropy_of_random_text(tiny, arm):
+    rng = random.Random(0)
+    Path("noise.txt").write_text("".join(rng.choices("abcd", k=40000)))
+    settings = tiny | cli.Parser(None, cli.TRAIN_KEYS).settings([str(arm)])
+    last = lines(run(settings, "run", data="noise.txt", max_iters=60, eval_interval=0))[-1]
+    assert math.log(4) - 0.005 < min(last["val_loss"], last["val_loss_all"]) < math.log(4) + 0.1
+
+
+def test_float16_skips_steps_that_overflow_and_still_learns(tiny):
+    log = lines(run(tiny, "run", dtype="float16", max_iters=20))
+    assert log[-1]["val_loss"] == pytest.approx(
+        lines(run(tiny, "b", max_iters=20))[-1]["val_loss"], abs=0.3
+    )
+    assert 1 < tensors("run")["optimizer.loss_scale"] <= 2**16
+
+
+def test_a_run_is_scored_under_another_mask_and_left_as_it_was(tiny):
+    trained = lines(run(tiny, "run", max_iters=20))
+    same = lines(run({"init_from": "run", "eval_only": True}, "same"))
+    assert len(same) == 1 and same[0]["val_loss"] == pytest.approx(trained[-1]["val_loss"])
+    train({"out_dir": "run", "eval_only": True, "mask": "window", "window": 1})
+    (other,) = Path("out").iterdir()
+    assert lines(other)[0]["val_loss"] > same[0]["val_loss"] and lines("run") == trained
+
+
+def test_a_causal_run_is_adapted_into_a_prefix_lm(tiny):
+    base = lines(run(tiny, "base"))[-1]
+    log = lines(run({"init_from": "base", "mask": "prefix", "max_iters": 30}, "new"))
+    assert log[0]["step"] == 0 and log[0]["val_loss_all"] == pytest.approx(base["val_loss_all"])
+    assert log[-1]["val_loss"] < log[0]["val_loss"]
+    with pytest.raises(UserError, match="n_layer=5, but base has n_layer=2"):
+        run({"init_from": "base", "n_layer": 5}, "bad")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--n_layers=2", "did you mean n_layer"),
+        ("--dropout=2", "dropout=2.0 is impossible"),
+        ("--muon_lr=nan", "muon_lr=nan is impossible"),
+        ("--n_head=5", "multiple of n_head"),
+        ("--max_iters=many", "max_iters"),
+        ("--mask=windo", "not in masks.py"),
+        ("--data=missing.txt", "missing.txt"),
+        ("--data=empty.txt", "no text"),
+        ("--data=short.txt", "too few for one batch"),
+        ("--device=cuda:99", "no cuda:99"),
+        ("missing.yaml", "no config file"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_writes_nothing(argument, message):
+    Path("empty.txt").touch()
+    Path("short.txt").write_text("a few words only")
+    stderr = shell("train.py", argument, out_dir="run", ok=False).stderr
+    assert "Traceback" not in stderr and message in stderr.splitlines()[-1]
+    assert stderr.count("error: ") == 1 and not Path("run").exists()
+
+
+def test_yaml_as_people_save_it_gives_the_clean_settings_and_later_ones_win():
+    text = "\ufeff# mine\r\nMask: prefix\r\n\r\nmuon_lr: 3e-4\r\n"
+    text += "data: 007\r\nsubset: no\r\ncompile: No\r\nseed: 1\r\n"
+    Path("A b.YML").write_bytes(text.encode())
+    given = cli.Parser(None, cli.TRAIN_KEYS).settings(
+        ["--mask=x", "A b.YML", "--seed", "2", "--eval_only"]
+    )
+    clean = {"mask": "prefix", "muon_lr": 3e-4, "data": "007", "subset": "no", "compile": False}
+    assert given == clean | {"seed": 2, "eval_only": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("a: 1", "no setting 'a'"),
+        ("- 1", "flat"),
+    ],
+)
+def test_ambiguous_yaml_is_refused(text, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"c.yaml.*{message}"):
+        cli.Parser(None, cli.TRAIN_KEYS).settings(["c.yaml"])
+
+
+def test_shipped_configs_are_valid_and_the_demo_is_the_default():
+    read = cli.Parser(None, cli.TRAIN_KEYS).settings
+    configs = {path.stem: Config(**read([str(path)])) for path in ROOT.glob("configs/**/*.yaml")}
+    assert configs["demo"] == Config() and configs["124m_8k"].block_size == 8192
+
+
+def test_help_loads_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / "train.py", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "--document_mask" in done.stdout and " torch" not in done.stderr
+
+
+def test_a_runs_config_repeats_it(tiny):
+    run(tiny, "a", mask="prefix", dropout=0.1)
+    shell("train.py", "a/config.yaml", out_dir="b")
+    assert_same_run("a", "b")
+    assert json.loads(Path("a/run.json").read_text())["experiment"]["mask"] == "prefix"
