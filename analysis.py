@@ -43,8 +43,7 @@ def band(mask: Mask, block_size: int, device: torch.device) -> int | None:
 
 def probe(size: int) -> tuple[Tensor, Tensor, Tensor]:
     """(q, k, P) that broadcast to a sample of the grid that is quick at any size."""
-    spread = torch.linspace(0, size - 1, 64).int()
-    q = torch.cat([torch.arange(min(size, 64), dtype=torch.int32), spread]).unique()
+    q = (torch.arange(512) * (size - 1) // 511).unique().int()
     k = torch.arange(size, dtype=torch.int32)
     P = torch.tensor([1, min(2, size), size // 2 + 1], dtype=torch.int32)
     return q[:, None], k, P[:, None, None]

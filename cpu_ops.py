@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 IGNORE = -100  # the target of a position that carries no loss
+RMS_EPS = 1e-6
+EPS_TENSOR = torch.tensor(RMS_EPS)
 ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Sends large products to oneDNN, which is twice as fast as torch's default, MKL, on AMD."""
-    if not ONEDNN or (weight.numel() < 2**18 and x.numel() * len(weight) < 2**22):
+    if not ONEDNN or (weight.numel() < 2**18 and x.numel() * weight.shape[0] < 2**22):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -23,11 +25,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
+def inverse_rms(x: Tensor) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(EPS_TENSOR, norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
 class RMSNorm(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = (norm.square_() / x.shape[-1] + eps).rsqrt_()
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        scale = inverse_rms(x)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -38,7 +44,7 @@ class RMSNorm(Function):
         dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
-        return dx.add_(scale * (grad @ (weight / len(weight)))[..., None]), dweight, None
+        return dx.add_(scale * (grad @ (weight / len(weight)))[..., None]), dweight
 
 
 class Rotate(Function):
@@ -85,7 +91,7 @@ class CrossEntropy(Function):
         each = x.new_zeros(len(x))
         if training:
             ctx.grads = dx, dhead = torch.zeros_like(x), x.new_zeros(head.T.shape)
-        for rows in wanted.split(512 if len(head) > 4096 else 4096) if len(wanted) else ():
+        for rows in wanted.split(256 if len(head) > 4096 else 4096) if len(wanted) else ():
             states, counts = x[rows], scored[rows, None]
             hit = torch.arange(len(rows)), targets[rows].clamp(min=0)
             log_p = linear(states, head)

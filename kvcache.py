@@ -90,10 +90,9 @@ class Decoder:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         slots = self.slots[self.masks[layer]]
-        k, v = (
-            cache.index_copy_(2, slots.slot, x.transpose(1, 2))[:, :, : slots.visible.shape[1]]
-            for cache, x in zip(self.cache[layer], (k, v))
-        )
+        (keys, values), in_use = self.cache[layer], slots.visible.shape[1]
+        k = keys.index_copy_(2, slots.slot, k.transpose(1, 2)).narrow(2, 0, in_use)
+        v = values.index_copy_(2, slots.slot, v.transpose(1, 2)).narrow(2, 0, in_use)
         grouped = q.shape[2] != k.shape[1]
         y = F.scaled_dot_product_attention(
             q.transpose(1, 2), k, v, slots.visible, enable_gqa=grouped

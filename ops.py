@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cpu_ops
-from cpu_ops import IGNORE
-
-RMS_EPS = 1e-6
+from cpu_ops import IGNORE, RMS_EPS
 
 
 def shortcut(x: Tensor) -> bool:
@@ -29,10 +27,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return cpu_ops.linear(x, weight, bias) if shortcut(x) else F.linear(x, weight, bias)
 
 
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    if shortcut(a) and a.shape[1] >= 256:
+        return torch.stack([cpu_ops.linear(x, y.T) for x, y in zip(a, b)])
+    return a @ b
+
+
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    if large(x):
-        return cpu_ops.RMSNorm.apply(x, weight, RMS_EPS)
-    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, RMS_EPS)
+    if not shortcut(x):
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, RMS_EPS)
+    if torch.is_grad_enabled():
+        return cpu_ops.RMSNorm.apply(x, weight)
+    return (x * cpu_ops.inverse_rms(x)).mul_(weight)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

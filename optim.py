@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw
 from config import Config
 from machine import Machine
 from model import GPT
+from ops import bmm
 
 
 def rate_factor(cfg: Config, step: int) -> float:
@@ -27,13 +28,13 @@ def orthogonalise(x: Tensor) -> Tensor:
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     # Each step multiplies x by a polynomial in its Gram matrix. Gathering those small square
     # factors first touches the wide x only twice; it needs float32.
-    gram, factors = x @ x.mT, list[Tensor]()
+    gram, factors = bmm(x, x.mT), list[Tensor]()
     for _ in range(5):
         if factors:
-            gram = factors[0] @ gram @ factors[0]
-        factors.insert(0, torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+            gram = bmm(bmm(factors[0], gram), factors[0])
+        factors.insert(0, bmm(gram, gram).mul_(c).add_(gram, alpha=b))
         factors[0].diagonal(dim1=1, dim2=2).add_(a)
-    return reduce(torch.bmm, [*factors, x])
+    return reduce(bmm, [*factors, x])
 
 
 class Optimizer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,31 +25,41 @@ class Tile(NamedTuple):
 
 def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
     B, T = layout.position.shape
-    index = torch.arange(T, dtype=torch.int32)
-    starts = (index - layout.position).numpy()
-    ends = starts + layout.length.numpy()
-    tiles = []
-    together = T <= SHORT_ROW or B == 1  # and then one row's plan also serves a batch like it
-    for rows in [slice(None)] if together else [slice(b, b + 1) for b in range(B)]:
-        first, last = starts[rows].min(0), ends[rows].max(0)  # (T,) the reach of each query
-        for lo, hi in spans(first):
-            left, right = (int(first[lo]), int(last[hi - 1])) if mask.document_mask else (0, T)
-            if not together and mask.document_mask and first[hi - 1] == left:
-                # Inside one piece, where the rule alone decides and is quicker to evaluate.
-                q, k = index[None, lo - left : hi - left, None], index[: right - left]
-                visible = mask.allows(q, k, layout.prefix[rows, lo])
-            else:
-                visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
-            seen = np.flatnonzero(visible.numpy().any((0, 1)))
-            keys: slice | Tensor
-            if seen[-1] - seen[0] < len(seen) + TILE:
-                visible = visible[..., seen[0] : seen[-1] + 1]
-                keys = slice(left + seen[0], left + seen[-1] + 1)
-            else:  # a wide gap, as between sink tokens and a window, is worth a gather
-                visible, keys = visible[..., seen], send(torch.from_numpy(left + seen), device)
-            bias = send(torch.where(visible, 0.0, -torch.inf)[:, None], device)
-            tiles.append(Tile((rows, slice(None), slice(lo, hi)), (rows, slice(None), keys), bias))
+    tiles, heads = [], slice(None)
+    # With all rows taken together, the plan of one row also serves a batch of rows like it.
+    for rows in [slice(None)] if T <= SHORT_ROW or B == 1 else [slice(b, b + 1) for b in range(B)]:
+        # Neighbours with the same keys, as in a prefix, run faster as one tall tile.
+        for keys, group in groupby(strips(mask, layout, rows), key=lambda strip: strip[0]):
+            _, starts, grids = zip(*group)
+            bias = send(torch.where(torch.cat(grids, 1), 0.0, -torch.inf)[:, None], device)
+            queries = slice(starts[0], starts[0] + bias.shape[2])
+            index = keys if isinstance(keys, slice) else send(torch.tensor(keys), device)
+            tiles.append(Tile((rows, heads, queries), (rows, heads, index), bias))
     return tiles
+
+
+def strips(
+    mask: Mask, layout: Layout, rows: slice
+) -> Iterator[tuple[slice | list[int], int, Tensor]]:
+    """For each run of queries: the keys that it sees, its start, and the mask on just those."""
+    index = torch.arange(layout.position.shape[1], dtype=torch.int32)
+    starts = (index - layout.position[rows]).numpy()
+    first, prefix_end = starts.min(0), (starts + layout.prefix[rows].numpy()).max(0)
+    for lo, hi in spans(first):
+        # Any later key is a target, which check.py lets no mask show.
+        left, right = int(first[lo]) * mask.document_mask, max(hi, int(prefix_end[hi - 1]))
+        if len(starts) == 1 and first[hi - 1] == left:
+            # Inside one piece, where the rule alone decides and is quicker to evaluate.
+            q, k = index[None, lo - left : hi - left, None], index[: right - left]
+            visible = mask.allows(q, k, layout.prefix[rows, lo])
+        else:
+            visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
+        seen = np.flatnonzero(visible.numpy().any((0, 1)))
+        a, b = int(seen[0]), int(seen[-1]) + 1
+        if b - a <= len(seen) + TILE:
+            yield slice(left + a, left + b), lo, visible[..., a:b]
+        else:  # a wide gap, as between sink tokens and a window, is worth a gather
+            yield (left + seen).tolist(), lo, visible[..., seen]
 
 
 def spans(piece_start: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,1 @@
+"""Benchmarks. Every ratio comes from jobs that take turns in one run."""

@@ -1,0 +1,80 @@
+"""Attention alone, forward plus backward."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from attention import Attention, heads_first, plan_sdpa, plan_tiled
+from bench.common import MASKS, SIGMA, layouts, race
+from config import Config
+from errors import UserError
+from machine import Machine
+from masks import Layout, Mask
+from model import Attend
+
+CPU = torch.device("cpu")
+
+
+def plan_dense_sdpa(mask: Mask, layout: Layout, device: torch.device) -> Attend:
+    """The usual way to train under a mask: hand SDPA all of it."""
+    visible = mask.dense(Layout(*(column.to(device) for column in layout)))
+    return partial(heads_first, F.scaled_dot_product_attention, attn_mask=visible[:, None])
+
+
+def passes(qkv: list[torch.Tensor], attends: Callable[[], list[Attend]]) -> None:
+    for attend in attends():
+        torch.autograd.grad(attend(*qkv), qkv, qkv[0].detach())
+
+
+def on_cpu(folder: Path, toy: bool) -> None:
+    print("6 heads of 64, window 128; ms per row. `bound` is all pairs over the visible ones.")
+    sizes = [(300, 64)] if toy else [(1024, 256), (4096, 512), (8192, 512)]
+    for sigma, (size, mean) in product([SIGMA, 0.5], sizes):
+        rows = layouts(size, mean, count=2 if toy else 131072 // size, sigma=sigma)
+        qkv = [torch.randn(1, size, 6, 64, requires_grad=True) for _ in "qkv"]
+        masks = {name: Mask(name, window=128) for name in MASKS}
+        few = rows[: max(1, len(rows) // 16)]  # the baselines' time does not depend on the layout
+        plans = {name: [plan_tiled(masks[name], row, CPU) for row in rows] for name in MASKS}
+        plans["dense"] = [plan_dense_sdpa(masks["causal"], row, CPU) for row in few]
+        plans["is_causal"] = [plan_sdpa(masks["causal"], row, CPU) for row in few]
+        jobs = {name: partial(passes, qkv, planned.copy) for name, planned in plans.items()}
+        for name, mask in masks.items():
+            jobs[f"plan {name}"] = lambda m=mask, rows=rows: [plan_tiled(m, r, CPU) for r in rows]
+        ms = {name: 1e3 * s / len(plans.get(name, rows)) for name, s in race(jobs, 3).items()}
+        print(
+            f"row {size}, documents of mean {mean} and sigma {sigma}: "
+            f"dense mask {ms['dense']:.0f}, is_causal {ms['is_causal']:.0f}"
+        )
+        for name, mask in masks.items():
+            bound = size**2 * len(rows) / sum(int(mask.dense(row).count_nonzero()) for row in rows)
+            print(
+                f"  {name:7}{ms[name]:6.1f} + {ms[f'plan {name}']:4.1f} planning: "
+                f"{ms['dense'] / ms[name]:4.1f}x dense (bound {bound:.1f}x), "
+                f"{ms['is_causal'] / ms[name]:4.1f}x is_causal"
+            )
+
+
+def on_gpu(folder: Path, toy: bool) -> None:
+    print("6 heads of 128, window 256, 65,536 tokens; ms, planning included.")
+    print("`flex` is FlexAttention with a compiled create_block_mask, and so also the baseline.")
+    for size, name in product([64] if toy else [1024, 8192, 65536], MASKS):
+        rows, jobs = 1 if toy else 65536 // size, {}
+        (layout,) = layouts(size, 16 if toy else 690, count=1, rows=rows)
+        for kernel in ("auto", "varlen", "flex", *(["tiled"] if size <= 1024 else [])):
+            cfg = Config(
+                mask=name, window=256, block_size=size, n_head=6, n_embd=768, attention=kernel
+            )
+            machine = Machine(cfg)
+            try:
+                attention = Attention(cfg, machine)
+            except UserError:
+                continue
+            like = {"device": machine.device, "dtype": machine.dtype, "requires_grad": True}
+            qkv = [torch.randn(rows, size, 6, 128, **like) for _ in "qkv"]
+            label = f"auto ({attention})" if kernel == "auto" else kernel
+            jobs[label] = partial(passes, qkv, lambda a=attention, x=layout: a.plan(x)[:1])
+        print(f"row {size}:", ", ".join(f"{k} {1e3 * s:.2f}" for k, s in race(jobs, 5).items()))

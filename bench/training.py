@@ -1,0 +1,238 @@
+"""Training steps, and what surrounds them."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import cli
+import gpt2
+from attention import Attention, heads_first, plan_sdpa
+from bench.common import MASKS, last_line, peak_megabytes, race, script, write_shards
+from bench.kernels import plan_dense_sdpa
+from checkpoint import Progress
+from config import Config
+from data import prepare
+from data.batches import count_tokens
+from data.packing import Piece, TrainingRows
+from machine import Machine
+from optim import Optimizer
+from origin import Origin
+from scoring import Scorer
+from train import train_step
+
+SMALL = {"n_layer": 4, "n_head": 4, "n_embd": 256, "window": 128, "device": "cpu"}
+TOY = {"n_layer": 1, "n_head": 2, "n_embd": 32, "block_size": 64, "global_batch_size": 2}
+VOCABULARY = {"bytes": 257, "gpt2": 50257}
+
+
+def synthetic(folder: Path, tokenizer: str, mean: int, tokens: int = 4_000_000) -> dict[str, Any]:
+    path = folder / f"{tokenizer}-{mean}-{tokens}"
+    return {
+        "data": str(write_shards(path, tokens, mean, VOCABULARY[tokenizer])),
+        "tokenizer": tokenizer,
+    }
+
+
+class Training:
+    """What train.py builds. A call is one of its steps."""
+
+    def __init__(self, settings: dict[str, Any], planner: Callable | None = None) -> None:
+        origin = Origin({"max_iters": 10**6, "eval_interval": 0} | settings)
+        self.cfg, machine = origin.cfg, Machine(origin.cfg)
+        attention, model = Attention(self.cfg, machine), origin.model().to(machine.device)
+        if planner:
+            attention.kernels = dict.fromkeys(attention.kernels, ("baseline", planner))
+        self.corpus = prepare.load(self.cfg, origin.tokenizer).train
+        self.stream = TrainingRows(self.corpus.bounds, self.cfg.block_size, self.cfg.seed)
+        self.scorer, self.progress = Scorer(model, attention, self.cfg, machine), Progress()
+        self.optimizer = Optimizer(model, self.cfg, machine)
+
+    def __call__(self, steps: int = 1) -> None:
+        for _ in range(steps):
+            train_step(self.scorer, self.optimizer, self.corpus, self.stream, self.progress)
+
+
+def transformers_step(settings: dict[str, Any]) -> Callable[[], None]:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    cfg, vocab_size = Config(**settings), VOCABULARY[settings["tokenizer"]]
+    shape = {"n_layer": cfg.n_layer, "n_head": cfg.n_head, "n_embd": cfg.n_embd}
+    rest = {
+        "embd_pdrop": 0,
+        "attn_pdrop": 0,
+        "resid_pdrop": 0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=vocab_size, n_positions=cfg.block_size, **shape, **rest)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> None:
+        tokens = torch.randint(vocab_size, (cfg.global_batch_size, cfg.block_size))
+        F.cross_entropy(
+            model(tokens, use_cache=False).logits.flatten(0, 1), tokens.flatten()
+        ).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def step(folder: Path, toy: bool) -> None:
+    for tokenizer, rows, size, rounds in (("bytes", 1, 4096, 25), ("gpt2", 4, 1024, 5)):
+        settings = SMALL | synthetic(folder, tokenizer, 512)
+        settings |= TOY if toy else {"global_batch_size": rows, "block_size": size}
+        plain = gpt2.SWITCHES | {
+            "optimizer": "adamw",
+            "learning_rate": 6e-4,
+            "document_mask": False,
+        }
+        jobs: dict[str, Callable] = {name: Training(settings | {"mask": name}) for name in MASKS}
+        jobs["GPT-2 switches"] = Training(settings | plain, plan_sdpa)
+        jobs["transformers"] = transformers_step(settings)
+        seconds = race(jobs, 1 if toy else rounds)
+        print(f"4 layers of 256, {tokenizer}, {rows} x {size}, documents of mean 512")
+        for name, s in seconds.items():
+            rate = settings["global_batch_size"] * settings["block_size"] / s
+            print(
+                f"  {name:15}{rate:7,.0f} tokens/s, {seconds['transformers'] / s:.1f}x transformers"
+            )
+        for job in () if toy else ("Training", "transformers_step"):
+            code = f"from bench.training import *; job = {job}({settings}); job(); job(); job()"
+            print(f"  peak memory of {job}: {peak_megabytes(code):,.0f} MB")
+
+
+def scaling(folder: Path, toy: bool) -> None:
+    """Documents of one length, since longer rows would otherwise also cut fewer long ones."""
+    settings = SMALL | synthetic(folder, "bytes", 512) | (TOY if toy else {})
+    jobs = {}
+    for size in [512, 1024] if toy else [4096, 8192, 16384, 32768]:
+        jobs[str(size)] = job = Training(settings | {"global_batch_size": 1, "block_size": size})
+        job.stream = TrainingRows(np.arange(0, 2**21, 512), size, seed=0)
+    for size, s in race(jobs, 3).items():
+        print(f"row {size:>5}, documents of 512: {s:.2f} s, {1e6 * s / int(size):.0f} us per token")
+
+
+def overhead(folder: Path, toy: bool) -> None:
+    small = SMALL | synthetic(folder, "bytes", 512) | {"global_batch_size": 1, "block_size": 4096}
+    for label, settings in (("demo", {"device": "cpu"}), ("4 layers of 256, row 4096", small)):
+        for name in MASKS:
+            job = Training((small | TOY if toy else settings) | {"mask": name})
+            stream = TrainingRows(job.corpus.bounds, job.cfg.block_size, job.cfg.seed)
+
+            def feed(job: Training = job, stream: TrainingRows = stream) -> None:
+                for batch in job.scorer.batches(job.corpus, stream.take(job.cfg.global_batch_size)):
+                    job.scorer.attention.plan(batch.layout)
+
+            s = race({"step": job, "feed": feed}, 2 if toy else 15)
+            print(
+                f"{label}, {name}: packing, loading and planning take {s['feed'] / s['step']:.1%}"
+            )
+
+    wide = {"block_size": 1024, "global_batch_size": 512, "micro_batch_size": 32}
+    job = Training(TOY | wide | synthetic(folder, "gpt2", 690) | {"device": "cpu"})
+    rows = 32 if toy else 8192  # enough to pack several buffers
+    s = race({"load": lambda: list(job.scorer.batches(job.corpus, job.stream.take(rows)))}, 3)
+    print(f"the loader alone, FineWeb's lengths: {rows * 1024 / s['load'] / 1e6:.1f}M tokens/s")
+
+
+def prefixes_job(settings: dict[str, Any], stride: int) -> Callable[[], None]:
+    """One document's gradient. Stride 0 is the naive way: a padded, unmasked copy per prefix."""
+    job = Training(settings | {"mask": "every_prefix", "stride": stride or 1})
+    n, model = job.cfg.block_size, job.scorer.model
+
+    def packed() -> None:
+        for batch in job.scorer.batches(job.corpus, [[Piece(0, n, 1)]]):
+            job.scorer(batch)[0].backward()
+
+    def naive() -> None:
+        tokens, index = torch.from_numpy(job.corpus.take(np.arange(n + 1))), torch.arange(n)
+        real = (index <= index[:, None])[:, None, None]
+        attend = partial(heads_first, F.scaled_dot_product_attention, attn_mask=real)
+        states = model(tokens[:-1].expand(n, n), index[None], [attend] * job.cfg.n_layer)
+        F.cross_entropy(model.logits(states[index, index]), tokens[1:], reduction="sum").backward()
+
+    return packed if stride else naive
+
+
+def every_prefix(folder: Path, toy: bool) -> None:
+    settings = synthetic(folder, "bytes", 512) | (TOY if toy else {"block_size": 256})
+    settings |= {"device": "cpu"}
+    strides = {"naive": 0, "stride 1": 1, "stride 16": 16}
+    s = race({name: prefixes_job(settings, stride) for name, stride in strides.items()}, 5)
+    for name, stride in strides.items():
+        code = f"from bench.training import *; prefixes_job({settings}, {stride})()"
+        peak = "" if toy else f", peak {peak_megabytes(code):,.0f} MB"
+        print(f"demo model, n = 256, {name}: {s[name]:.3f} s, {s['naive'] / s[name]:.1f}x{peak}")
+
+
+def startup(folder: Path, toy: bool) -> None:
+    settings = synthetic(folder, "bytes", 512) if toy else {}
+
+    def first_step() -> None:
+        out_dir = folder / f"start{len(list(folder.iterdir()))}"
+        flags = [f"--{key}={value}" for key, value in (settings | {"out_dir": out_dir}).items()]
+        command = [sys.executable, str(cli.HOME / "train.py"), "--device=cpu", *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr or () if line.startswith("step 1:"))
+            process.kill()
+
+    jobs = {
+        "import torch": lambda: subprocess.run([sys.executable, "-c", "import torch"]),
+        "train.py --help": lambda: script("train.py", "--help"),
+        "the demo's first step": first_step,
+    }
+    for name, s in race(jobs, 0 if toy else 5).items():
+        print(f"{name}: {s:.2f} s")
+
+
+def memory(folder: Path, toy: bool) -> None:
+    """Needs Linux. The prefix mask gives the most varied shapes."""
+    settings = TOY | synthetic(folder, "bytes", 512) if toy else {}
+    job = Training(settings | {"mask": "prefix", "device": "cpu"})
+    sizes = []
+    for _ in range(10):
+        job(1 if toy else Config.max_iters)
+        sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096 // 2**20)
+    print(f"resident MB after 1 to 10 times the demo's steps: {sizes}")
+
+
+def model_124m(folder: Path, toy: bool, config: str) -> dict[str, Any]:
+    settings = cli.Parser(None, cli.TRAIN_KEYS).settings([config])
+    return (
+        settings
+        | synthetic(folder, "gpt2", 690, 20_000_000 // (100 if toy else 1))
+        | (TOY if toy else {})
+    )
+
+
+def throughput(folder: Path, toy: bool) -> None:
+    settings = model_124m(folder, toy, "124m.yaml")
+    settings |= {"max_iters": 2 if toy else 10, "log_interval": 5, "eval_tokens": 1024}
+    for name in MASKS:
+        script("train.py", **settings | {"mask": name, "out_dir": folder / name})
+        line = last_line(folder / name)
+        mfu = f", MFU {line['mfu']:.1%}" if "mfu" in line else ""
+        print(f"124M at 1,024 through train.py, {name}: {line['tokens_per_s']:,.0f} tokens/s{mfu}")
+
+
+def long_context(folder: Path, toy: bool) -> None:
+    settings = model_124m(folder, toy, "124m_8k.yaml") | {"global_batch_size": 2 if toy else 16}
+    for name in MASKS:
+        masked = settings | {"mask": name}
+        ours = Training(masked)
+        s = race({"ours": ours, "dense": Training(masked, plan_dense_sdpa)}, 1 if toy else 3)
+        rate = count_tokens(ours.stream.take(ours.cfg.global_batch_size)) / s["ours"]
+        print(
+            f"124M at 8,192, {name}: {rate:,.0f} tokens/s, {s['dense'] / s['ours']:.2f}x dense SDPA"
+        )

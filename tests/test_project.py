@@ -1,0 +1,44 @@
+"""The project as a whole: its wheel and its benchmarks."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, flags
+
+
+def python(*args, **options):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_installed_command_compares_from_any_folder(tiny):
+    ignored = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, "source", ignore=ignored)
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target=site", "./source")
+    shutil.rmtree("source")
+    assert {path.name.split("-")[0] for path in Path("site").iterdir()} == {"bin", "nanomask"}
+    Path("model.py").write_text("raise SystemExit('a file of the user was imported')")
+    arguments = ["compare", "configs/demo.yaml", "--arms=control", *flags(tiny)]
+    environment = os.environ | {"PYTHONPATH": "site"}
+    assert "control" in python("site/bin/nanomask", *arguments, env=environment)
+    assert Path("out/compare/loss.png").exists()
+    assert "--tokenizer" in python("-m", "nanomask", "prepare", "--help", env=environment)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["bench", "--suite=cpu"], ["x dense", "x transformers", "stride 16", "resident MB"]),
+        (["bench", "--suite=gpu"], ["auto (prefix on", "through train.py", "x dense SDPA"]),
+        (["bench.prepare", "--only=opening"], ["second time"]),
+    ],
+)
+def test_the_benchmarks_run_at_toy_size(arguments, expected):
+    out = python("-m", *arguments, "--toy", cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert all(text in out for text in expected)
