@@ -52,7 +52,7 @@ class Config:
     init_from: str = TRAIN("", "weights: a run, a checkpoint, gpt2[-medium|-large|-xl] or a folder")
     block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1)
     global_batch_size: int = TRAIN(8, "rows in a step, over all ranks", least=1)
-    max_iters: int = TRAIN(400, "optimiser steps; raise it to train a finished run further")
+    max_iters: int = TRAIN(300, "optimiser steps; raise it to train a finished run further")
     suffix_loss: bool = TRAIN(False, "train on a prefix-LM's targets, whatever the mask")
     dropout: float = TRAIN(0.0, "on the embeddings and on each residual branch", most=0.99)
     optimizer: Literal["muon", "adamw"] = TRAIN("muon", "for the blocks' matrices")

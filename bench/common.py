@@ -20,8 +20,10 @@ MASKS = ("causal", "prefix", "window")
 SIGMA = 1.044  # of the logarithm of FineWeb's document lengths: median 400 tokens, mean 690
 
 
-def race(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each job's median seconds. The jobs take turns, after a round that is not counted."""
+def race(
+    jobs: dict[str, Callable[[], object]], rounds: int, average: Callable = statistics.median
+) -> dict[str, float]:
+    """Each job's average seconds. The jobs take turns, after a round that is not counted."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
         for name, job in jobs.items():
@@ -30,13 +32,13 @@ def race(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[1:] or seconds) for name, seconds in times.items()}
+    return {name: average(seconds[1:] or seconds) for name, seconds in times.items()}
 
 
-def document_bounds(tokens: int, mean: float, sigma: float = SIGMA) -> np.ndarray:
-    """Lognormal lengths by default with FineWeb's spread."""
+def document_bounds(tokens: int, mean: float) -> np.ndarray:
+    """Lognormal lengths with FineWeb's spread."""
     rng = np.random.default_rng(0)
-    lengths = rng.lognormal(np.log(mean) - sigma**2 / 2, sigma, int(tokens / mean) + 1)
+    lengths = rng.lognormal(np.log(mean) - SIGMA**2 / 2, SIGMA, int(tokens / mean) + 1)
     return np.cumsum([0, *lengths.astype(int) + 2])
 
 
@@ -44,7 +46,7 @@ def layouts(
     size: int, mean: float, count: int, rows: int = 1, sigma: float = SIGMA
 ) -> list[Layout]:
     """As the packer makes them, with its prefixes."""
-    stream, made = TrainingRows(document_bounds(300 * size, mean, sigma), size, seed=0), []
+    stream, made = TrainingRows(document_bounds(300 * size, mean), size, seed=0), []
     for _ in range(count):
         pieces = []
         for row in stream.take(rows):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from attention import Attention, heads_first, plan_sdpa, plan_tiled
-from bench.common import MASKS, SIGMA, layouts, race
+from bench.common import MASKS, layouts, race
 from config import Config
 from errors import UserError
 from machine import Machine
@@ -33,8 +33,8 @@ def passes(qkv: list[torch.Tensor], attends: Callable[[], list[Attend]]) -> None
 def on_cpu(folder: Path, toy: bool) -> None:
     print("6 heads of 64, window 128; ms per row. `bound` is all pairs over the visible ones.")
     sizes = [(300, 64)] if toy else [(1024, 256), (4096, 512), (8192, 512)]
-    for sigma, (size, mean) in product([SIGMA, 0.5], sizes):
-        rows = layouts(size, mean, count=2 if toy else 131072 // size, sigma=sigma)
+    for size, mean in sizes:
+        rows = layouts(size, mean, count=2 if toy else 131072 // size)
         qkv = [torch.randn(1, size, 6, 64, requires_grad=True) for _ in "qkv"]
         masks = {name: Mask(name, window=128) for name in MASKS}
         few = rows[: max(1, len(rows) // 16)]  # the baselines' time does not depend on the layout
@@ -44,9 +44,9 @@ def on_cpu(folder: Path, toy: bool) -> None:
         jobs = {name: partial(passes, qkv, planned.copy) for name, planned in plans.items()}
         for name, mask in masks.items():
             jobs[f"plan {name}"] = lambda m=mask, rows=rows: [plan_tiled(m, r, CPU) for r in rows]
-        ms = {name: 1e3 * s / len(plans.get(name, rows)) for name, s in race(jobs, 3).items()}
+        ms = {name: 1e3 * s / len(plans.get(name, rows)) for name, s in race(jobs, 2).items()}
         print(
-            f"row {size}, documents of mean {mean} and sigma {sigma}: "
+            f"row {size}, documents of mean {mean}: "
             f"dense mask {ms['dense']:.0f}, is_causal {ms['is_causal']:.0f}"
         )
         for name, mask in masks.items():

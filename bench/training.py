@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,7 @@ def transformers_step(settings: dict[str, Any]) -> Callable[[], None]:
 
 
 def step(folder: Path, toy: bool) -> None:
-    for tokenizer, rows, size, rounds in (("bytes", 1, 4096, 25), ("gpt2", 4, 1024, 5)):
+    for tokenizer, rows, size, rounds in (("bytes", 1, 4096, 30), ("gpt2", 4, 1024, 5)):
         settings = SMALL | synthetic(folder, tokenizer, 512)
         settings |= TOY if toy else {"global_batch_size": rows, "block_size": size}
         plain = gpt2.SWITCHES | {
@@ -100,7 +101,7 @@ def step(folder: Path, toy: bool) -> None:
         jobs: dict[str, Callable] = {name: Training(settings | {"mask": name}) for name in MASKS}
         jobs["GPT-2 switches"] = Training(settings | plain, plan_sdpa)
         jobs["transformers"] = transformers_step(settings)
-        seconds = race(jobs, 1 if toy else rounds)
+        seconds = race(jobs, 1 if toy else rounds, fmean)  # the mean, since rows differ in cost
         print(f"4 layers of 256, {tokenizer}, {rows} x {size}, documents of mean 512")
         for name, s in seconds.items():
             rate = settings["global_batch_size"] * settings["block_size"] / s

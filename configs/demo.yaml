@@ -7,4 +7,4 @@ n_embd: 96
 block_size: 512
 window: 32
 global_batch_size: 8
-max_iters: 400
+max_iters: 300
