@@ -17,6 +17,8 @@ def layer_masks(cfg: Config) -> list[Mask]:
         if name not in MASKS:
             raise UserError(f"mask={name} is not in masks.py, which has {', '.join(MASKS)}")
     masks = {name: Mask(name, cfg.window, cfg.document_mask) for name in cfg.pattern}
+    for mask in masks.values():
+        check_rule(mask, cfg.block_size)
     return [masks[cfg.pattern[layer % len(cfg.pattern)]] for layer in range(cfg.n_layer)]
 
 
@@ -47,6 +49,29 @@ def probe(size: int) -> tuple[Tensor, Tensor, Tensor]:
     k = torch.arange(size, dtype=torch.int32)
     P = torch.tensor([1, min(2, size), size // 2 + 1], dtype=torch.int32)
     return q[:, None], k, P[:, None, None]
+
+
+def check_rule(mask: Mask, block_size: int) -> None:
+    q, k, P = probe(block_size)
+    try:
+        visible = mask.allows(q, k, P)
+        if visible.dtype != torch.bool:
+            raise TypeError(f"it gives {visible.dtype}, not truth values")
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"`{mask.name}` in masks.py failed ({error}); it takes tensors q and k, and W or P "
+            "if it names them, so write &, | and ~ for and, or and not"
+        ) from None
+    q, k, P, visible = torch.broadcast_tensors(q, k, P if mask.has_prefix else P * 0 + 1, visible)
+    for wrong, problem, way_out in (
+        (visible & (k > q) & (k >= P), "sees a target", "allow only k <= q, or k < P in a prefix"),
+        (~visible & (k == q), "cannot see itself", "allow k == q"),
+    ):
+        if wrong.any():
+            raise UserError(
+                f"under mask={mask.name}, query {q[wrong][0]} {problem} (key {k[wrong][0]}, "
+                f"P = {P[wrong][0]}); in masks.py, {way_out}"
+            )
 
 
 def fingerprint(masks: list[Mask], block_size: int) -> str:

@@ -4,20 +4,17 @@ from dataclasses import replace
 
 import torch
 
-import analysis
 from attention import Attention, plan_dense
 from config import Config
 from errors import UserError
 from machine import Machine
-from masks import Layout, Mask
+from masks import Layout
 from model import GPT
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def check(attention: Attention, cfg: Config, machine: Machine) -> None:
-    for mask in attention.kernels:
-        check_rule(mask, cfg.block_size)
     # A row long enough to cross several tiles and, within reason, the window's edge.
     reach = max(mask.window * mask.has_window for mask in attention.masks)
     size = min(cfg.block_size, max(384, min(reach, 1024) * 5 // 4))
@@ -29,27 +26,6 @@ def check(attention: Attention, cfg: Config, machine: Machine) -> None:
         torch.default_generator.manual_seed(0)
         check_kernels(attention, layout, cfg, machine)
         check_logits(attention, layout, cfg, machine)
-
-
-def check_rule(mask: Mask, block_size: int) -> None:
-    q, k, P = analysis.probe(block_size)
-    try:
-        visible = mask.allows(q, k, P)
-    except (RuntimeError, TypeError) as error:
-        raise UserError(
-            f"`{mask.name}` in masks.py failed ({error}); it takes tensors q and k, and W or P "
-            "if it names them, so write &, | and ~ for and, or and not"
-        ) from None
-    q, k, P, visible = torch.broadcast_tensors(q, k, P if mask.has_prefix else P * 0 + 1, visible)
-    for wrong, problem, way_out in (
-        (visible & (k > q) & (k >= P), "sees a target", "allow only k <= q, or k < P in a prefix"),
-        (~visible & (k == q), "cannot see itself", "allow k == q"),
-    ):
-        if wrong.any():
-            raise UserError(
-                f"under mask={mask.name}, query {q[wrong][0]} {problem} (key {k[wrong][0]}, "
-                f"P = {P[wrong][0]}); in masks.py, {way_out}"
-            )
 
 
 def check_kernels(attention: Attention, layout: Layout, cfg: Config, machine: Machine) -> None:

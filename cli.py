@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import fields
@@ -16,6 +17,7 @@ from errors import UserError
 HOME = Path(__file__).resolve().parent
 TRAIN_KEYS = keys("data", "mask", "model", "train", "run")
 SAMPLE_KEYS = [*keys("sample", "mask"), "init_from", "seed", "device", "dtype"]
+PATHS = ("data", "val_data", "init_from", "out_dir", "prompt_file")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -70,7 +72,8 @@ class Parser(argparse.ArgumentParser):
         for arg in rest:
             if arg.startswith("-"):
                 self.unknown(arg.lstrip("-").partition("=")[0])
-        return vars(given), rest
+        # A shell leaves the ~ in --key=~/path alone.
+        return {k: os.path.expanduser(v) if k in PATHS else v for k, v in vars(given).items()}, rest
 
     def settings(self, argv: Sequence[str] | None = None) -> dict[str, Any]:
         given, rest = self.read(argv)

@@ -21,7 +21,6 @@ if __name__ == "__main__":  # before torch loads, so that --help and typos are a
         GIVEN, FOLDERS = PARSER.read()
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -42,21 +41,24 @@ def read_arms(texts: list[str]) -> dict[str, dict[str, Any]]:
     """Each arm's name and its own settings."""
     arms: dict[str, dict[str, Any]] = {}
     for spec in (spec for text in texts for spec in ([text] if "=" in text else text.split(","))):
-        words, args = shlex.split(spec), []
-        for word in words:
-            if "=" in word:
-                args.append("--" + word.removeprefix("--"))
-            elif cli.is_config(word):
-                args.append(word)
-            elif (shipped := cli.HOME / "configs" / "masks" / f"{word}.yaml").exists():
-                args.append(str(shipped))
-            else:
-                args.append(f"--mask={word}")
+        words = [spec] if Path(spec).is_file() else spec.split()
+        parts = [PARSER.settings([argument(word)]) for word in words]
+        if sum("mask" in part for part in parts) > 1:
+            raise UserError(f"the arm {spec!r} names two masks; put commas between arms")
         name = " ".join(Path(w).stem if cli.is_config(w) else w.removeprefix("--") for w in words)
         if not slug(name) or slug(name) in map(slug, arms):
             raise UserError(f"the arm {spec!r} needs a name that differs from the others'")
-        arms[name] = PARSER.settings(args)
+        arms[name] = {key: value for part in parts for key, value in part.items()}
     return arms
+
+
+def argument(word: str) -> str:
+    if cli.is_config(word):
+        return word
+    if "=" in word:
+        return "--" + word.removeprefix("--")
+    shipped = cli.HOME / "configs" / "masks" / f"{word}.yaml"
+    return str(shipped) if shipped.exists() else f"--mask={word}"
 
 
 def train_arms(given: dict[str, Any], out_dir: Path) -> dict[str, list[Path]]:
@@ -64,10 +66,14 @@ def train_arms(given: dict[str, Any], out_dir: Path) -> dict[str, list[Path]]:
     arms, seeds = read_arms(given.pop("arms", [DEFAULT_ARMS])), given.pop("seeds", 1)
     if seeds < 1:
         raise UserError(f"seeds={seeds} is impossible: it must be 1 or more")
+    if "mask" in given and all("mask" in arm for arm in arms.values()):
+        raise UserError(f"every arm overrides mask={given['mask']}; name arms with --arms=A,B")
     shared = {"wandb_group": out_dir.name} | given
     configs = {name: Origin(shared | arm).cfg for name, arm in arms.items()}
     for name, cfg in configs.items():  # so that a mistake in the last arm shows before the first
         layer_masks(cfg)
+        if (twin := next(other for other in configs if configs[other] == cfg)) != name:
+            raise UserError(f"with the shared settings, the arms {twin} and {name} are the same")
         for key in ("tokenizer", "block_size", "eval_tokens", "val_fraction", "val_data"):
             if getattr(cfg, key) != getattr(next(iter(configs.values())), key):
                 raise UserError(f"the arm {name} changes {key}, and so the targets that are scored")
@@ -97,6 +103,9 @@ def train(settings: dict[str, Any]) -> None:
 
 def compare(given: dict[str, Any], folders: list[str]) -> None:
     out_dir = Path(given.pop("out_dir", "out/compare"))
+    for folder in folders:
+        if not Path(folder).is_dir():
+            raise UserError(f"there is no folder {folder}; to name arms, write --arms=A,B")
     if folders and given:
         raise UserError(f"{folders[0]} names an existing run, so --{min(given)} has no effect")
     trained = {} if folders else train_arms(given, out_dir)

@@ -72,10 +72,10 @@ class Decoder:
         self.tokens.copy_(tokens)
         self.position.fill_(self.length)
         self.length += 1
-        if not tokens.is_cuda:
+        if not self.graph and (not tokens.is_cuda or self.size - self.length < 16):
             return self.step(in_use=self.length)
         # Launching the kernels takes longer than running them, so record a step and replay it.
-        if self.graph is None:
+        if not self.graph:
             self.step(in_use=self.size)  # warms the libraries up, and is safe to repeat
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):

@@ -35,6 +35,8 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype != torch.float32:  # for sampling, these alone are cast to 16 bits
+            x = x.to(self.weight.dtype)
         return ops.linear(x, self.weight, self.bias)
 
 

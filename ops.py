@@ -59,6 +59,8 @@ def cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Ten
     if shortcut(x):
         total, each = cpu_ops.CrossEntropy.apply(x, head, flat, torch.is_grad_enabled())
     else:
+        # Softmax ignores a shift. GPT-2's logits lie near -100, where bfloat16 steps by 0.5.
+        head = head - head.detach().mean(0)
         # Tensor cores want a multiple of 64. The extra logits are cut off and never count.
         logits = F.linear(x, F.pad(head, (0, 0, 0, -len(head) % 64)))[:, : len(head)]
         each = F.cross_entropy(logits.float(), flat, ignore_index=IGNORE, reduction="none")

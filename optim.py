@@ -74,7 +74,7 @@ class Optimizer:
     def step(self, step: int) -> Tensor:
         """Applies and clears the gradient. Returns its norm, which stays on the device."""
         cfg, gradient = self.cfg, self.machine.sum(self.gradient)
-        norm = torch.linalg.vector_norm(gradient) / self.loss_scale
+        norm = torch.nn.utils.get_total_norm(self.grads.values()) / self.loss_scale
         if self.machine.dtype == torch.float16 and self.loss_scale > 1 and not norm.isfinite():
             self.loss_scale /= 2  # an overflow: skip this step, on every rank alike
             gradient.zero_()

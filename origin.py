@@ -29,7 +29,7 @@ class Origin:
         self.checkpoint: Checkpoint | None = None
         self.folder: Path | None = None  # GPT-2's
         source, inherited = given.get("init_from", ""), {}
-        path, own = Path(source).expanduser(), Path(given.get("out_dir", "")) / LATEST
+        path, own = Path(source), Path(given.get("out_dir", "")) / LATEST
         has_run = bool(given.get("out_dir")) and own.exists()
         if has_run and given.get("eval_only") and not source:
             # Scoring a run is an experiment of its own, and leaves that run's folder alone.
@@ -43,7 +43,7 @@ class Origin:
                 given = {"tokenizer": tokenizer} | given
         elif path.is_file() or (path / LATEST).exists():
             self.checkpoint = Checkpoint(path if path.is_file() else path / LATEST)
-            inherited = adapted(self.checkpoint.cfg, new_data="data" in given)
+            inherited = adapted(self.checkpoint.cfg, given.get("data"))
             if "mask" not in given:
                 require_same_rules(self.checkpoint, source)
         elif source in gpt2.SIZES or (path / "config.json").exists():
@@ -86,10 +86,12 @@ class Origin:
         return model
 
 
-def adapted(run: Config, new_data: bool) -> dict[str, Any]:
+def adapted(run: Config, data: str | None) -> dict[str, Any]:
     """A run's settings as the defaults of one that starts from it."""
-    settings = run.group("mask", "model", "train", *([] if new_data else ["data"]))
+    settings = run.group("mask", "model", "train") | {"suffix_loss": False}
     settings |= {"tokenizer": run.tokenizer, "micro_batch_size": run.micro_batch_size}
+    if data is None or Path(data).name == Path(run.data).name:
+        settings |= run.group("data")  # split another way, it would validate on trained text
     if not run.init_from:  # trained weights want gentler rates, which need lowering only once
         settings |= {
             rate: settings[rate] / 4 for rate in ("muon_lr", "embedding_lr", "learning_rate")

@@ -48,14 +48,15 @@ class RunFolder:
     def __init__(self, cfg: Config, machine: Machine, masks: list[Mask], data: str, targets: str):
         # All that decides the run's numbers. Data and mask rules count by their fingerprints.
         self.rules = analysis.fingerprint(masks, cfg.block_size)
-        self.experiment = cfg.group("mask", "model", "train") | {
+        self.experiment: dict[str, Any] = cfg.group("mask", "model", "train") | {
             "tokenizer": cfg.tokenizer,
             "mask_rules": self.rules,
             "data_content": data,
             "validation_targets": targets,
+            "extended_from": [],  # earlier values of max_iters: the rate followed their schedules
         }
         digest = hashlib.sha256(json.dumps(self.experiment).encode()).hexdigest()
-        self.path = Path(cfg.out_dir or f"out/{slug(cfg.mask)}-{digest[:8]}").expanduser()
+        self.path = Path(cfg.out_dir or f"out/{slug(cfg.mask)}-{digest[:8]}")
         self.cfg, self.machine = replace(cfg, out_dir=str(self.path)), machine
         self.metrics: Log | None = None
         self.saved_step, self.saved_at = 0, time.monotonic()
@@ -82,10 +83,14 @@ class RunFolder:
     def require_same_experiment(self) -> None:
         if not (self.path / RECORD).exists():
             raise UserError(f"{self.path} has files that a run would replace; use another out_dir")
+        before = read_record(self.path)["experiment"]
+        self.experiment["extended_from"] = before.pop("extended_from")
+        if before["max_iters"] < self.cfg.max_iters:
+            self.experiment["extended_from"].append(before.pop("max_iters"))
         differences = "; ".join(
             f"{key} is {was} there and {self.experiment[key]} here"
-            for key, was in read_record(self.path)["experiment"].items()
-            if was != self.experiment[key] and key != "max_iters"
+            for key, was in before.items()
+            if was != self.experiment[key]
         )
         if differences:
             raise UserError(

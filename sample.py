@@ -21,11 +21,10 @@ import torch
 from torch import Tensor
 
 import analysis
-from check import check_rule
 from config import Config
 from kvcache import Decoder
 from machine import Machine, naming_memory
-from model import GPT
+from model import GPT, Linear
 from origin import Origin
 
 SEPARATOR = "---------------"
@@ -78,6 +77,15 @@ def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iter
             decoder.feed(tokens)
 
 
+def load(origin: Origin, machine: Machine) -> GPT:
+    model = origin.model(copy=False).to(machine.device).eval()
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.to(machine.dtype)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for every length
+    return model
+
+
 def read_prompt(cfg: Config) -> str:
     if cfg.prompt and cfg.prompt_file:
         raise UserError("give prompt or prompt_file, not both")
@@ -92,10 +100,7 @@ def sample(given: dict[str, Any]) -> None:
         raise UserError("name a model: --init_from=RUN_DIR or --init_from=gpt2")
     origin = Origin(given)
     cfg, tokenizer, machine = origin.cfg, origin.tokenizer, Machine(origin.cfg)
-    for mask in set(analysis.layer_masks(cfg)):
-        check_rule(mask, cfg.block_size)
-    model = origin.model(copy=False).to(machine.device, machine.dtype).eval()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for every length
+    model = load(origin, machine)
 
     # Our runs saw end-of-text before every document; GPT-2 is usually prompted without it.
     text = read_prompt(cfg)

@@ -10,7 +10,7 @@ from analysis import keys_per_query
 from attention import Attention
 from config import Config
 from data.batches import Batch, count_tokens, every_prefix, micro_batches, prefix_at_split
-from data.packing import Row, TrainingRows
+from data.packing import Piece, Row, TrainingRows
 from data.shards import Corpus
 from machine import Machine, send
 from model import GPT
@@ -47,6 +47,12 @@ class Scorer:
         attends = self.attention.plan(batch.layout)
         with self.machine.autocast():
             return self.loss(inputs, positions, attends, targets)
+
+    def warm_up(self, corpus: Corpus) -> None:
+        """Compiles the forward and backward pass, so that this is not counted as training time."""
+        self.machine.say("compiling the model")
+        rows = [[Piece(0, 1, 1)] * min(2, self.cfg.block_size)] * self.machine.world_size
+        self(next(self.batches(corpus, rows)))[0].backward()
 
     def share_of_peak(self, corpus: Corpus, stream: TrainingRows) -> float:
         """The MFU of one token a second, counting real tokens and the pairs that masks allow."""

@@ -46,7 +46,7 @@ def strips(
     starts = (index - layout.position[rows]).numpy()
     first, prefix_end = starts.min(0), (starts + layout.prefix[rows].numpy()).max(0)
     for lo, hi in spans(first):
-        # Any later key is a target, which check.py lets no mask show.
+        # Any later key is a target, which analysis.check_rule lets no mask show.
         left, right = int(first[lo]) * mask.document_mask, max(hi, int(prefix_end[hi - 1]))
         if len(starts) == 1 and first[hi - 1] == left:
             # Inside one piece, where the rule alone decides and is quicker to evaluate.

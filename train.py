@@ -64,8 +64,14 @@ def train(given: dict[str, Any]) -> None:
     with run.claimed():
         progress = run.resume(model, optimizer)
         if progress.step >= cfg.max_iters and "val_loss" in progress.line:
-            return machine.say(f"{run.path} is finished; raise --max_iters to train it further")
+            return machine.say(
+                f"this run is finished; to train it further, add --out_dir={run.path} "
+                "and raise --max_iters"
+            )
         stream.seek(progress.cursor)
+        if machine.compile:
+            scorer.warm_up(data.train)
+            optimizer.gradient.zero_()
         machine.catch_signals()
 
         with run.logging(progress.step, summary | {"data": stream}, mfu_per_rate):

@@ -13,7 +13,7 @@ from bench.training import TOY, synthetic
 from export import export
 from machine import Machine
 from origin import Origin
-from sample import generate
+from sample import generate, load
 
 
 def compare(label: str, ours: object, theirs: Path, new: int, **settings: Any) -> None:
@@ -21,7 +21,7 @@ def compare(label: str, ours: object, theirs: Path, new: int, **settings: Any) -
 
     origin = Origin({"init_from": str(ours), "max_new_tokens": new} | settings)
     cfg, machine = origin.cfg, Machine(origin.cfg)
-    model = origin.model(copy=False).to(machine.device, machine.dtype).eval()
+    model = load(origin, machine)
     peer = AutoModelForCausalLM.from_pretrained(theirs, dtype=machine.dtype).to(machine.device)
     prompt = torch.arange(32, 64, device=machine.device).repeat(cfg.num_samples, 1)
     options = {"do_sample": True, "temperature": cfg.temperature, "top_k": cfg.top_k}

@@ -63,7 +63,7 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
 
 def tokenizer_of(data: str) -> str | None:
     """The tokenizer that the shards at this path imply; None if they are not shards."""
-    path = Path(os.path.expanduser(data))
+    path = Path(data)
     if data == "stdlib" or not is_shards(path) or (folder_of(path) / "meta.pkl").exists():
         return None
     if record := read_record(path):
@@ -74,7 +74,6 @@ def tokenizer_of(data: str) -> str | None:
 
 def parts(cfg: Config) -> list[Config]:
     """The settings for each source to be read: one that is split, or one for each side."""
-    sources.local(cfg.data)  # a missing file is reported before any work starts
     if cfg.val_data or cfg.val_split:
         train = replace(cfg, val_data="", val_fraction=0)
         val = replace(train, data=cfg.val_data or cfg.data, val_fraction=1)
@@ -85,6 +84,11 @@ def parts(cfg: Config) -> list[Config]:
             val = replace(val, split=cfg.val_split)
         elif path:
             val = replace(val, subset="", split="train")  # those two describe cfg.data
+        if cfg.eval_only:
+            return [val]
+        sources.local(cfg.data)  # a missing file is reported before any work starts
+        if cfg.val_data == cfg.data and not cfg.val_split:
+            cache.say(f"val_data is also the training data, {cfg.data}: nothing is held out")
         return [replace(train, val_split="") if cfg.val_data else train, val]
     if cfg.val_fraction == 0:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it or give --val_data")
@@ -196,7 +200,7 @@ def main() -> None:
     if len(rest) > 1 or "data" not in given or not given.get("out_dir"):
         raise UserError("give one source and a folder for its shards: SOURCE --out_dir=DIR")
     cfg = Config(**given)
-    configs, folder = parts(cfg), Path(cfg.out_dir).expanduser()
+    configs, folder = parts(cfg), Path(cfg.out_dir)
     for part in configs:
         if (path := sources.local(part.data)) and is_shards(path):
             raise UserError(f"{path} holds tokens already; train on it with --data={path}")

@@ -94,6 +94,7 @@ def test_the_start_up_check_passes_sound_masks(size, document_mask):
         (lambda q, k: (k <= q) | ((q > 5000) & (k == q + 9)), "sees a target"),
         (lambda q, k: k < q, "cannot see itself"),
         (lambda q, k: k <= q and k > 0, "write &"),
+        (lambda q, k: torch.where(k <= q, 1, 0), "not truth values"),
     ],
 )
 def test_the_start_up_check_stops_a_wrong_rule(rule, message):

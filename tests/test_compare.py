@@ -57,7 +57,13 @@ def test_an_arm_is_a_shipped_file_a_mask_a_file_or_overrides():
 
 @pytest.mark.parametrize(
     ("arm", "message"),
-    [("windo", "not in masks.py"), ("block_size=32", "changes block_size"), ("causal", "differs")],
+    [
+        ("windo", "not in masks.py"),
+        ("block_size=32", "changes block_size"),
+        ("causal", "differs"),
+        ("window=5", "are the same"),
+        ("prefix window", "two masks"),
+    ],
 )
 def test_a_bad_arm_is_refused_before_any_is_trained(tiny, arm, message):
     with pytest.raises(UserError, match=message):

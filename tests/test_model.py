@@ -74,6 +74,15 @@ def test_the_cpu_shortcuts_equal_the_formulas(switches, vocab_size, monkeypatch)
     torch.testing.assert_close(fast, results(), atol=2e-5, rtol=1e-3)
 
 
+def test_bfloat16_keeps_the_loss_of_logits_that_lie_far_from_zero():
+    x, head = 1 + torch.randn(1, 50, 32) / 4, torch.randn(300, 32) / 4 - 4
+    targets = torch.randint(300, (1, 50))
+    with torch.autocast("cpu", torch.bfloat16):
+        each = ops.cross_entropy(x, head, targets)[1]
+    expected = F.cross_entropy((x @ head.T)[0], targets[0], reduction="none")
+    torch.testing.assert_close(each[0], expected, atol=0.05, rtol=0)
+
+
 def test_a_micro_batch_without_targets_adds_zero():
     model, tokens = random_model(), torch.randint(257, (1, 8))
     nothing = torch.full_like(tokens, ops.IGNORE)

@@ -142,6 +142,9 @@ def test_a_finished_run_says_so_and_more_steps_continue_it(tiny, capsys):
     assert "is finished" in capsys.readouterr().err
     assert Path(run(tiny, "run", max_iters=9), "metrics.jsonl").read_text().startswith(before)
     assert lines("run")[-1]["step"] == 9
+    assert json.loads(Path("run/run.json").read_text())["experiment"]["extended_from"] == [6]
+    with pytest.raises(UserError, match="max_iters is 9 there and 6 here"):
+        run(tiny, "run")
 
 
 def test_another_experiment_is_refused_with_what_differs(tiny):

@@ -95,6 +95,7 @@ def test_a_moved_run_samples_without_its_data_and_stops_at_end_of_text(tiny, cap
 
     assert texts(seed=1) == texts(seed=1) != texts(seed=2)
     assert len(set(texts())) == 3
+    assert texts(temperature=0, prompt="123 i", dtype="bfloat16") == [done.stdout] * 3
     assert texts(temperature=0, prompt="123 i", mask="window", window=1) != [done.stdout] * 3
 
 

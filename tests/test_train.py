@@ -1,8 +1,10 @@
 import json
 import math
 import random
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -150,6 +152,27 @@ def test_a_run_is_scored_under_another_mask_and_left_as_it_was(tiny):
     train({"out_dir": "run", "eval_only": True, "mask": "window", "window": 1})
     (other,) = Path("out").iterdir()
     assert lines(other)[0]["val_loss"] > same[0]["val_loss"] and lines("run") == trained
+
+
+def test_naming_a_runs_data_again_keeps_its_split_and_val_data_needs_no_other(tiny):
+    shutil.copy(tiny["data"], "mine.jsonl")
+    trained = lines(run(tiny, "run", data="mine.jsonl", val_fraction=0.03))[-1]
+    scoring = {"init_from": "run", "eval_only": True, "device": "cpu"}
+    again = lines(run(scoring, "again", data="./mine.jsonl"))[0]
+    assert again["val_loss_all"] == pytest.approx(trained["val_loss_all"])
+    Path("mine.jsonl").unlink()
+    assert lines(run(scoring, "other", val_data=tiny["data"]))[0]["val_loss_all"] < math.log(257)
+
+
+def test_a_tilde_is_the_home_folder():
+    given = cli.Parser(None, cli.TRAIN_KEYS).settings(["--out_dir=~/run"])
+    assert given == {"out_dir": str(Path.home() / "run")}
+
+
+def test_compiling_changes_no_result(tiny, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    settings = tiny | {"mask": "prefix", "micro_batch_size": 3, "optimizer": "adamw"}
+    assert_same_run(run(settings, "a", compile=True), run(settings, "b"), tolerance=2e-3)
 
 
 def test_a_causal_run_is_adapted_into_a_prefix_lm(tiny):

@@ -1,3 +1,2 @@
 # Attention crosses documents and positions run along the row, as in nanoGPT.
-mask: causal
 document_mask: false
