@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -169,12 +170,14 @@ def prefixes_job(settings: dict[str, Any], stride: int) -> Callable[[], None]:
 def every_prefix(folder: Path, toy: bool) -> None:
     settings = synthetic(folder, "bytes", 512) | (TOY if toy else {"block_size": 256})
     settings |= {"device": "cpu"}
-    strides = {"naive": 0, "stride 1": 1, "stride 16": 16}
-    s = race({name: prefixes_job(settings, stride) for name, stride in strides.items()}, 5)
-    for name, stride in strides.items():
-        code = f"from bench.training import *; prefixes_job({settings}, {stride})()"
+    jobs = {"naive": (settings, 0)}
+    for stride, rows in product((1, 16), (8, 16)):
+        jobs[f"stride {stride}, micro-batch {rows}"] = settings | {"micro_batch_size": rows}, stride
+    s = race({name: prefixes_job(*job) for name, job in jobs.items()}, 1 if toy else 9)
+    for name, job in jobs.items():
+        code = f"from bench.training import *; prefixes_job(*{job})()"
         peak = "" if toy else f", peak {peak_megabytes(code):,.0f} MB"
-        print(f"demo model, n = 256, {name}: {s[name]:.3f} s, {s['naive'] / s[name]:.1f}x{peak}")
+        print(f"demo model, n = 256, {name}: {s[name]:.3f} s, {s['naive'] / s[name]:.2f}x{peak}")
 
 
 def startup(folder: Path, toy: bool) -> None:
