@@ -42,9 +42,7 @@ def document_bounds(tokens: int, mean: float) -> np.ndarray:
     return np.cumsum([0, *lengths.astype(int) + 2])
 
 
-def layouts(
-    size: int, mean: float, count: int, rows: int = 1, sigma: float = SIGMA
-) -> list[Layout]:
+def layouts(size: int, mean: float, count: int, rows: int = 1) -> list[Layout]:
     """As the packer makes them, with its prefixes."""
     stream, made = TrainingRows(document_bounds(300 * size, mean), size, seed=0), []
     for _ in range(count):
