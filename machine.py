@@ -18,7 +18,7 @@ from torch import Tensor
 from config import Config
 from errors import UserError
 
-# Dense 16-bit FLOP/s from NVIDIA's data sheets, by a part of the card's name. The first match wins.
+# Nominal dense 16-bit FLOP/s, by a part of the card's name. The first match wins.
 PEAK_FLOPS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,
