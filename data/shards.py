@@ -28,10 +28,18 @@ class Shard(NamedTuple):
     length: int
 
     def read(self, start: int, count: int) -> np.ndarray:
+        return self.read_runs([(start, count)])[0]
+
+    def read_runs(self, runs: list[tuple[int, int]]) -> list[np.ndarray]:
+        """The tokens of each run, given as its start and count."""
         width = self.dtype.itemsize
+        spans = [(self.offset + start * width, count * width) for start, count in runs]
         with open(self.path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), count * width, self.offset + start * width)
-        return np.frombuffer(data, self.dtype)
+            if hasattr(os, "posix_fadvise"):  # lets the kernel fetch cold runs all at once
+                for offset, size in spans:
+                    os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+            blocks = [os.pread(file.fileno(), size, offset) for offset, size in spans]
+        return [np.frombuffer(block, self.dtype) for block in blocks]
 
 
 def open_shard(path: Path) -> Shard:
@@ -132,17 +140,19 @@ class Corpus:
         file.write(digest.digest())
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """The tokens at these positions, with one read for each run. Nothing stays resident."""
+        """The tokens at these positions, with one read for each run. Any thread may call it."""
         flat = positions.ravel()
         tokens = np.full(flat.shape, self.eot, np.int64)
         order = np.argsort(flat, kind="stable")  # quick, since positions come in runs
         flat = flat[order]
-        gaps = np.flatnonzero(np.diff(flat) > 1) + 1
-        edges = np.searchsorted(flat, self.starts)
-        cuts = np.union1d(edges, gaps.clip(edges[0], edges[-1]))  # outside lie the supplied ends
-        owners = np.searchsorted(edges, cuts, side="right") - 1
-        for (a, b), i in zip(pairwise(cuts.tolist()), owners.tolist()):
-            run = flat[a:b] - flat[a]
-            span = self.shards[i].read(flat[a] - self.starts[i], run[-1] + 1)
-            tokens[order[a:b]] = span[run]
+        edges = np.searchsorted(flat, self.starts).tolist()  # outside lie the supplied ends
+        for shard, start, (first, last) in zip(self.shards, self.starts, pairwise(edges)):
+            if first == last:
+                continue
+            wanted, places = flat[first:last] - start, order[first:last]
+            gaps = np.flatnonzero(np.diff(wanted) > 1) + 1
+            cuts = list(pairwise([0, *gaps.tolist(), len(wanted)]))
+            runs = [(wanted[a], wanted[b - 1] - wanted[a] + 1) for a, b in cuts]
+            for (a, b), run in zip(cuts, shard.read_runs(runs)):
+                tokens[places[a:b]] = run[wanted[a:b] - wanted[a]]
         return tokens.reshape(positions.shape)

@@ -1,5 +1,6 @@
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -103,3 +104,26 @@ def test_reading_many_shards_leaves_no_descriptor_open(tmp_path):
     before = len(os.listdir("/dev/fd"))
     assert corpus.take(np.arange(100)).tolist() == [EOT, 1] * 50
     assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_a_call_opens_each_shard_that_it_needs_once(tmp_path, monkeypatch):
+    paths = [llmc(tmp_path / f"{i}.bin", [EOT, i] * 50) for i in range(3)]
+    corpus, opened = Corpus(paths, EOT, VOCAB), []
+
+    def counting(path, *args, **options):
+        opened.append(path)
+        return open(path, *args, **options)
+
+    monkeypatch.setattr(shards, "open", counting, raising=False)
+    assert corpus.take(np.array([201, 1, 299, 51, 7, 251])).tolist() == [2, 0, 2, 0, 0, 2]
+    assert opened == [paths[0], paths[2]]
+
+
+def test_threads_may_take_at_once(tmp_path):
+    rng = np.random.default_rng(0)
+    stream = np.array([EOT, *rng.integers(VOCAB, size=2999)])
+    paths = [llmc(tmp_path / f"{i}.bin", part) for i, part in enumerate(np.split(stream, 3))]
+    positions = rng.integers(len(stream), size=(40, 100))
+    with ThreadPoolExecutor(4) as pool:
+        taken = list(pool.map(Corpus(paths, EOT, VOCAB).take, positions))
+    assert np.array_equal(taken, stream[positions])
