@@ -28,12 +28,12 @@ def locked(path: Path) -> Iterator[None]:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = Path(f"{path}.lock")
-    try:
-        with FileLock(lock):
+    with FileLock(lock):
+        try:
             yield
-    except UserError:
-        lock.unlink(missing_ok=True)  # safe, since whoever still waits will meet the same error
-        raise
+        except UserError:
+            lock.unlink(missing_ok=True)  # while it is held, so whoever waits locks a new one
+            raise
 
 
 def say(message: str) -> None:
