@@ -17,7 +17,7 @@ import numpy as np
 
 import cli
 from config import Config, keys
-from data import cache, sources, split
+from data import cache, hub, sources, split
 from data.shards import Corpus, open_shard
 from data.sources import RECORD
 from data.tokenizer import Tokenizer
@@ -39,15 +39,15 @@ class Data:
 
 def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     """Opens the data, preparing it first if need be. Any number of processes may call at once."""
-    paths = [ready(part, tokenizer) for part in parts(cfg)]
-    train, val = shard_files(paths[0], "train"), shard_files(paths[-1], "val")
+    paths, shards = zip(*(ready(part, tokenizer) for part in parts(cfg)))
+    val = shard_files(paths[-1], "val")
     if paths[-1].is_file() and (cfg.val_data or cfg.val_fraction == 1):
         val = [paths[-1]]
     record = read_record(paths[-1])
     eot = record["eot"] if record else tokenizer.eot
     vocab_size = record["vocab_size"] if record else tokenizer.vocab_size
     data = Data(
-        Corpus([paths[0]] if paths[0].is_file() else train, eot, vocab_size),
+        Corpus(shards[0], eot, vocab_size),
         Corpus(val, eot, vocab_size),
         np.load(folder_of(paths[-1]) / LENGTHS) if record else None,
     )
@@ -64,7 +64,12 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
 def tokenizer_of(data: str) -> str | None:
     """The tokenizer that the shards at this path imply; None if they are not shards."""
     path = Path(data)
-    if data == "stdlib" or not is_shards(path) or (folder_of(path) / "meta.pkl").exists():
+    with suppress(UserError):  # `load` reports it, unless it finds the text in the cache
+        if names := hub_shards(data):
+            if RECORD not in names:
+                return "gpt2"
+            path = hub.download(data, RECORD).parent
+    if sources.built_in(data) or not is_shards(path) or (folder_of(path) / "meta.pkl").exists():
         return None
     if record := read_record(path):
         return record["tokenizer"]
@@ -78,7 +83,7 @@ def parts(cfg: Config) -> list[Config]:
         train = replace(cfg, val_data="", val_fraction=0)
         val = replace(train, data=cfg.val_data or cfg.data, val_fraction=1)
         path = sources.local(val.data)
-        if cfg.val_split and (val.data == "stdlib" or (path and path.is_file())):
+        if cfg.val_split and (sources.built_in(val.data) or (path and path.is_file())):
             raise UserError(f"val_split={cfg.val_split} needs a data set, which {val.data} is not")
         if cfg.val_split:
             val = replace(val, split=cfg.val_split)
@@ -97,35 +102,75 @@ def parts(cfg: Config) -> list[Config]:
     return [cfg]
 
 
-def ready(cfg: Config, tokenizer: Tokenizer) -> Path:
-    """Where the shards of cfg.data are: in the user's own folder, or in the cache."""
+def ready(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
+    """Where the shards of cfg.data are, be it in a cache, and which of them to train on."""
     path = sources.local(cfg.data)
     if path and is_shards(path):
-        if (folder_of(path) / "meta.pkl").exists():
-            raise UserError(
-                f"{path} is in nanoGPT's character vocabulary (meta.pkl), which is not read; "
-                "give its text instead: --data=input.txt --tokenizer=bytes"
-            )
-        made_by = read_record(path).get("tokenizer", tokenizer.name)
-        if made_by != tokenizer.name:
-            raise UserError(
-                f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
-                f"use --tokenizer={made_by} or prepare it again"
-            )
+        require_tokenizer(path, tokenizer)
         if cfg.max_tokens:
-            cache.say(f"{path}: max_tokens does not apply to shards; all of them are used")
-        return path
-    settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
-    folder = cache.entry("corpus", FORMAT, settings)
+            cache.say(f"{path}: max_tokens does not apply to local shards; all of them are used")
+        return path, [path] if path.is_file() else shard_files(path, "train")
+    folder = cache_entry(cfg, tokenizer)
     if not read_record(folder, unfinished=True).get("finished"):
+        if hub_shards(cfg.data):
+            return download(cfg, tokenizer)
         with cache.locked(folder):
             if not read_record(folder, unfinished=True).get("finished"):
-                prepare([cfg], tokenizer, folder)
-    return folder
+                prepare([cfg], tokenizer, folder, key=folder.name)
+    return folder, shard_files(folder, "train")
 
 
-def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path) -> None:
-    """Builds the shards aside, then moves them in. Replaces only what the old record lists."""
+def cache_entry(cfg: Config, tokenizer: Tokenizer) -> Path:
+    settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
+    return cache.entry("corpus", FORMAT, settings)
+
+
+def require_tokenizer(path: Path, tokenizer: Tokenizer) -> None:
+    if (folder_of(path) / "meta.pkl").exists():
+        raise UserError(
+            f"{path} is in nanoGPT's character vocabulary (meta.pkl), which is not read; "
+            "give its text instead: --data=input.txt --tokenizer=bytes"
+        )
+    made_by = read_record(path).get("tokenizer", tokenizer.name)
+    if made_by != tokenizer.name:
+        raise UserError(
+            f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
+            f"use --tokenizer={made_by} or prepare it again"
+        )
+
+
+def hub_shards(source: str) -> list[str]:
+    """The files of a hub data set of token shards; empty for any other source."""
+    names = hub.pinned(source).files if sources.on_hub(source) else []
+    return names if on_side(names, "train") or on_side(names, "val") else []
+
+
+def download(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
+    """Fetches the validation shards and the first training shards that cover max_tokens."""
+    names = hub_shards(cfg.data)
+    val = on_side(names, "val") if cfg.val_fraction else []
+    train = on_side(names, "train") if cfg.val_fraction < 1 and not cfg.eval_only else []
+    if not (val if cfg.val_fraction else train):
+        side = "val" if cfg.val_fraction else "train"
+        raise UserError(f"{cfg.data} has no *{side}*.bin shard; change --data or --val_data")
+    beside = [name for name in names if name in (RECORD, LENGTHS, "meta.pkl")]
+    for name in beside + (val or train[:1]):
+        folder = hub.download(cfg.data, name).parent
+    require_tokenizer(folder, tokenizer)
+    paths, tokens = [], 0
+    for name in train:
+        paths.append(hub.download(cfg.data, name))
+        tokens += open_shard(paths[-1]).length
+        if 0 < cfg.max_tokens <= tokens:
+            break
+    return folder, paths
+
+
+def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: object) -> None:
+    """Builds the shards aside, then moves them in. Replaces only what the old record lists.
+
+    It goes on from an interrupted call with the same `key`, which stands for sources and settings.
+    """
     old = read_record(folder, unfinished=True).get("files", [])
     for path in folder.glob("*"):
         if OUR_NAMES.fullmatch(path.name) and path.name not in old:
@@ -133,14 +178,16 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path) -> No
     byte_lengths = np.array([len(text) for text in tokenizer.token_bytes], np.int32)
     staging = folder / ".nanomask-partial"
     created = [path for path in (staging, *staging.parents) if not path.exists()]
-    shutil.rmtree(staging, ignore_errors=True)
+    revisions = [hub.latest(cfg.data).revision for cfg in configs if sources.on_hub(cfg.data)]
+    work = staging / cache.entry("work", key, revisions).name
+    if not work.exists():
+        shutil.rmtree(staging, ignore_errors=True)
     try:
-        staging.mkdir(parents=True)
-        for cfg in configs:
-            split.write_shards(cfg, tokenizer, staging)
+        for number, cfg in enumerate(configs):
+            split.write_shards(cfg, tokenizer, staging, work / str(number))
         np.save(staging / LENGTHS, byte_lengths)
         sync(staging / LENGTHS)
-        new = sorted(path.name for path in staging.iterdir())
+        new = sorted(path.name for path in staging.iterdir() if path != work)
         record = {"format": FORMAT, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
         record |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
         write_text(folder / RECORD, json.dumps(record | {"finished": False, "files": old + new}))
@@ -149,8 +196,10 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path) -> No
         for name in new:
             (staging / name).replace(folder / name)
         write_text(folder / RECORD, json.dumps(record | {"finished": True, "files": new}, indent=1))
+        shutil.rmtree(work)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if not any(work.glob(f"*/{split.PROGRESS}")):
+            shutil.rmtree(staging, ignore_errors=True)
         for path in created:
             with suppress(OSError):
                 path.rmdir()  # succeeds only where a failure left it empty
@@ -170,7 +219,11 @@ def shard_files(folder: Path, side: str) -> list[Path]:
     if not folder.is_dir():
         return []
     names = read_record(folder).get("files") or sorted(os.listdir(folder))
-    return [folder / name for name in names if SIDE.findall(name.lower()) == [side]]
+    return [folder / name for name in on_side(names, side)]
+
+
+def on_side(names: list[str], side: str) -> list[str]:
+    return [name for name in names if SIDE.findall(name.lower()) == [side]]
 
 
 def read_record(path: Path, unfinished: bool = False) -> dict[str, Any]:
@@ -202,10 +255,12 @@ def main() -> None:
     cfg = Config(**given)
     configs, folder = parts(cfg), Path(cfg.out_dir)
     for part in configs:
-        if (path := sources.local(part.data)) and is_shards(path):
-            raise UserError(f"{path} holds tokens already; train on it with --data={path}")
+        path = sources.local(part.data)
+        if (path and is_shards(path)) or hub_shards(part.data):
+            raise UserError(f"{part.data} holds tokens already; train with --data={part.data}")
+    tokenizer = Tokenizer(cfg.tokenizer)
     with cache.locked(cache.entry("folder", str(folder.resolve()))):
-        prepare(configs, Tokenizer(cfg.tokenizer), folder)
+        prepare(configs, tokenizer, folder, [cache_entry(part, tokenizer).name for part in configs])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `--data` names, as a stream of text: files, folders, hub data sets, the built-in corpus."""
+"""What `--data` names, as a stream of text: files, folders, hub data sets, built-in corpora."""
 
 import codecs
 import glob
@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -32,16 +32,25 @@ class Chunk(NamedTuple):
     text: str
     more: bool = False  # the next chunk continues it
     group: str = ""  # documents of one group stay on one side of the split
+    notes: dict[str, int] | None = None  # the counts when it was read
 
 
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def built_in(source: str) -> bool:
+    return source == "stdlib" or source.startswith(stdlib.PACKAGE)
+
+
+def on_hub(source: str) -> bool:
+    return not built_in(source) and local(source) is None
+
+
 def local(source: str) -> Path | None:
-    """The file or folder that `source` names; None for the built-in corpus and hub ids."""
+    """The file or folder that `source` names; None for built-in corpora and hub ids."""
     path = Path(os.path.expanduser(source))
-    if source == "stdlib":
+    if built_in(source):
         return None
     if source and (path.is_file() or path.is_dir()):
         return path
@@ -63,36 +72,40 @@ def files(path: Path) -> list[Path]:
 def identity(source: str) -> object:
     """Differs once the source's text may have changed."""
     if path := local(source):
-        return cache.stamps(files(path))
+        return cache.stamps(file for file in files(path) if file.exists())  # links may dangle
+    if source.startswith(stdlib.PACKAGE):
+        return sys.version, cache.stamps(stdlib.modules(source))
     return (sys.version, str(stdlib.ROOT)) if source == "stdlib" else source
 
 
-def read(cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
-    """The documents of cfg.data. What is skipped or changed is counted in `notes`."""
+def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
+    """The documents of cfg.data, as a stream for each file, which is opened on first use.
+
+    What is skipped or changed is counted in `notes`.
+    """
+    path = local(cfg.data)
+    has_splits = bool(cfg.subset or cfg.val_split or cfg.split != "train")
+    streams: Iterable[Iterator[Chunk]]
+    if built_in(cfg.data):
+        functions = stdlib.functions(cfg.data, notes)
+        streams = [(Chunk(text, group=module) for text, module in functions)]
+    elif path is None or (path.is_dir() and (has_splits or has_dataset_card(path))):
+        name = str(path.resolve()) if path else cfg.data
+        found = tables.dataset_files(cfg, cfg.data, name, name=cfg.subset or None, split=cfg.split)
+        streams = (map(Chunk, texts) for texts in found)
+    else:
+        streams = (read_file(file, cfg, notes, in_folder=file != path) for file in files(path))
+    return (without_blanks(chunks, notes) for chunks in streams)
+
+
+def without_blanks(chunks: Iterator[Chunk], notes: Counter[str]) -> Iterator[Chunk]:
     inside = False
-    for chunk in everything(cfg, notes):
+    for chunk in chunks:
         if inside or chunk.more or (chunk.text and not chunk.text.isspace()):
-            yield chunk
+            yield Chunk(chunk.text, chunk.more, chunk.group, dict(notes))
         else:
             notes["records skipped for having no text"] += 1
         inside = chunk.more
-
-
-def everything(cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
-    path = local(cfg.data)
-    has_splits = bool(cfg.subset or cfg.val_split or cfg.split != "train")
-    if cfg.data == "stdlib":
-        yield from (Chunk(text, group=module) for text, module in stdlib.functions())
-    elif path is None or (path.is_dir() and (has_splits or has_dataset_card(path))):
-        name = str(path.resolve()) if path else cfg.data
-        texts = tables.dataset_texts(cfg, cfg.data, name, name=cfg.subset or None, split=cfg.split)
-        yield from map(Chunk, texts)
-    else:
-        for file in files(path):
-            if file == path or suffix(file) in SUFFIXES:
-                yield from read_file(file, cfg, notes)
-            else:
-                notes[f"files skipped for their ending {suffix(file)!r}"] += 1
 
 
 def has_dataset_card(folder: Path) -> bool:
@@ -100,14 +113,17 @@ def has_dataset_card(folder: Path) -> bool:
     return card.is_file() and bool(re.search(rb"(?m)^(configs|dataset_info):", card.read_bytes()))
 
 
-def read_file(path: Path, cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
+def read_file(path: Path, cfg: Config, notes: Counter[str], in_folder: bool) -> Iterator[Chunk]:
     kind = suffix(path)
+    if in_folder and kind not in SUFFIXES:
+        notes[f"files skipped for their ending {kind!r}"] += 1
+        return
     if kind in UNREADABLE:
         raise UserError(f"{path}: {kind} is not read; give text, JSON, CSV or Parquet, or gzip it")
     if kind == ".parquet":
         name = glob.escape(str(path.absolute()))
-        texts = tables.dataset_texts(cfg, path, "parquet", data_files=name, split="train")
-        yield from map(Chunk, texts)
+        for texts in tables.dataset_files(cfg, path, "parquet", data_files=name, split="train"):
+            yield from map(Chunk, texts)
         return
     try:
         with open_text(path, cfg.encoding) as file:

@@ -4,14 +4,16 @@ A document's hash puts it in one of 65,536 buckets, and the split is decided per
 of a document share its fate, and memory does not depend on the size of the corpus.
 """
 
+import json
 import math
 import os
 import struct
-import tempfile
+import time
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -22,24 +24,31 @@ from data import cache, shards, sources
 from data.sources import Chunk
 from data.tokenizer import Tokenizer
 from errors import UserError
+from files import write_text
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BUCKETS = 1 << 16
 FEW = 10  # up to this many distinct documents, validation takes the end of the text
 SHORTFALL = 0.25  # whole documents may miss val_fraction by this share of it before one is cut
 ENTRY = struct.Struct("<Hq")  # a document's bucket and its tokens
+PROGRESS = "progress.json"
+SAVE_SECONDS = 1.0  # progress is saved at the end of a file, but no more often than this
 
 
-def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path) -> None:
+def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
+    """Goes on from what an interrupted call with the same source and settings left in `work`."""
     width = 2 if tokenizer.vocab_size <= 1 << 16 else 4
     eot = tokenizer.eot.to_bytes(width, "little")
     train, val = (shards.Writer(folder, side, width) for side in ("train", "val"))
-    with tempfile.TemporaryFile(dir=folder) as tokens, tempfile.TemporaryFile(dir=folder) as ledger:
-        shares = validation_shares(spool(cfg, tokenizer, width, tokens, ledger), cfg.val_fraction)
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "tokens").open("a+b") as tokens, (work / "ledger").open("a+b") as ledger:
+        notes = spool(cfg, tokenizer, width, tokens, ledger, work / PROGRESS)
+        sizes: dict[int, int] = {}  # tokens by bucket, latest seen last
+        for bucket, length in entries(ledger):
+            sizes[bucket] = sizes.pop(bucket, 0) + length
+        shares = validation_shares(sizes, cfg.val_fraction)
         tokens.seek(0)
-        ledger.seek(0)
-        while entry := ledger.read(ENTRY.size):
-            bucket, length = ENTRY.unpack(entry)
+        for bucket, length in entries(ledger):
             held_out = round(length * shares.get(bucket, 0))
             for writer, count in ((train, length - held_out), (val, held_out)):
                 for done in range(0, count, shards.BLOCK_TOKENS):
@@ -47,40 +56,79 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path) -> None:
                     writer.write(block if done else eot + block)
     train.close()
     val.close()
-    if 0 < cfg.val_fraction < 1 and not (train.tokens and val.tokens):
+    remarks = [f"{what}: {count:,}" for what, count in notes.items()]
+    if not sizes or (0 < cfg.val_fraction < 1 and not (train.tokens and val.tokens)):
+        (work / PROGRESS).unlink(missing_ok=True)  # there is nothing to go on with
+        if not sizes:
+            raise UserError("; ".join([f"{cfg.data} holds no text", *remarks]))
         raise UserError(f"{cfg.data} is too short to split; give more text, or --val_data")
-    cache.say(f"{cfg.data}: {train.tokens:,} training and {val.tokens:,} validation tokens")
+    for remark in [*remarks, f"{train.tokens:,} training and {val.tokens:,} validation tokens"]:
+        cache.say(f"{cfg.data}: {remark}")
+
+
+def entries(ledger: IO[bytes]) -> Iterator[tuple[int, int]]:
+    ledger.seek(0)
+    while block := ledger.read(ENTRY.size * 4096):
+        yield from ENTRY.iter_unpack(block)
 
 
 def spool(
-    cfg: Config, tokenizer: Tokenizer, width: int, tokens: IO[bytes], ledger: IO[bytes]
-) -> dict[int, int]:
-    """Writes all tokens and each document's entry. Returns tokens by bucket, latest seen last."""
+    cfg: Config, tokenizer: Tokenizer, width: int, tokens: IO[bytes], ledger: IO[bytes], saved: Path
+) -> Counter[str]:
+    """Appends the tokens and each document's entry. Returns the counts of what was skipped."""
     from tqdm import tqdm
 
-    notes: Counter[str] = Counter()
-    sizes: dict[int, int] = {}
-    room, checksum, length = cfg.max_tokens or math.inf, 0, 0
-    with tqdm(total=cfg.max_tokens or None, unit="tok", unit_scale=True, disable=None) as bar:
-        for chunk, ids in encoded(sources.read(cfg, notes), tokenizer, np.dtype(f"<u{width}")):
-            ids = ids if len(ids) <= room else ids[: int(room)]
-            tokens.write(ids.data)
-            bar.update(len(ids))
-            checksum = zlib.crc32(chunk.group.encode() or ids.data, checksum)
-            length, room = length + len(ids), room - len(ids)
-            if not chunk.more or not room:
-                bucket = checksum % BUCKETS
-                ledger.write(ENTRY.pack(bucket, length))
-                sizes[bucket] = sizes.pop(bucket, 0) + length
-                checksum = length = 0
-            if not room:
-                break
-    remarks = [f"{what}: {count:,}" for what, count in notes.items()]
-    if not sizes:
-        raise UserError("; ".join([f"{cfg.data} holds no text", *remarks]))
-    for remark in remarks:
-        cache.say(f"{cfg.data}: {remark}")
-    return sizes
+    done, notes = restore(saved, [tokens, ledger])
+    if done:
+        cache.say(f"{cfg.data}: going on from an interrupted preparation; files done: {done:,}")
+    files = islice(sources.read(cfg, notes), done, None)
+
+    def until_next_save(first: Iterator[Chunk]) -> Iterator[Chunk]:
+        nonlocal done
+        deadline = time.monotonic() + SAVE_SECONDS
+        for file in chain([first], files):
+            yield from file
+            done += 1
+            if time.monotonic() >= deadline:
+                return
+
+    kept, limit = tokens.tell() // width, cfg.max_tokens or None
+    room, checksum, length = (limit or math.inf) - kept, 0, 0
+    with tqdm(initial=kept, total=limit, unit="tok", unit_scale=True, disable=None) as bar:
+        while room and (first := next(files, None)):
+            for chunk, ids in encoded(until_next_save(first), tokenizer, np.dtype(f"<u{width}")):
+                ids = ids if len(ids) <= room else ids[: int(room)]
+                tokens.write(ids.data)
+                bar.update(len(ids))
+                checksum = zlib.crc32(chunk.group.encode() or ids.data, checksum)
+                length, room = length + len(ids), room - len(ids)
+                if not chunk.more or not room:
+                    ledger.write(ENTRY.pack(checksum % BUCKETS, length))
+                    checksum = length = 0
+                if not room:
+                    notes = Counter(chunk.notes)  # what was read ahead does not count
+                    break
+            save(saved, [tokens, ledger], done, notes)
+    return notes
+
+
+def save(path: Path, spools: list[IO[bytes]], done: int, notes: Counter[str]) -> None:
+    for file in spools:
+        file.flush()
+        os.fsync(file.fileno())
+    write_text(path, json.dumps([[file.tell() for file in spools], done, notes]))
+
+
+def restore(path: Path, spools: list[IO[bytes]]) -> tuple[int, Counter[str]]:
+    """Cuts the spools back to the last save. Returns the source files done, and their notes."""
+    sizes, done, notes = json.loads(path.read_bytes()) if path.exists() else ([0, 0], 0, {})
+    if any(file.tell() < size for file, size in zip(spools, sizes)):  # partly deleted
+        path.unlink()
+        return restore(path, spools)
+    for file, size in zip(spools, sizes):
+        file.truncate(size)
+        file.seek(size)
+    return done, Counter(notes)
 
 
 def encoded(

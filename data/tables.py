@@ -4,6 +4,7 @@ import csv
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -111,21 +112,40 @@ def csv_texts(
         ) from error
 
 
-def dataset_texts(cfg: Config, where: object, path: str, **how: Any) -> Iterator[str]:
-    """Streams a hub data set, a data set folder or a Parquet file."""
+def dataset_files(cfg: Config, where: object, path: str, **how: Any) -> Iterator[Iterator[str]]:
+    """A stream for each file of a hub data set or a data set folder, or for a Parquet file."""
     import datasets
 
+    def texts(rows: Any) -> Iterator[str]:
+        with dataset_errors(where):
+            for batch in rows.iter(batch_size=256):
+                yield from (as_text(value, where) for value in batch[column(batch, cfg, where)])
+
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else local files cost a web request too
-    try:
+    with dataset_errors(where):
         rows = datasets.load_dataset(path, streaming=True, **how)
         if rows.column_names:
             rows = rows.select_columns([column(rows.column_names, cfg, where)])
-        for batch in rows.iter(batch_size=256):
-            yield from (as_text(value, where) for value in batch[column(batch, cfg, where)])
+        yield from map(texts, single_files(rows))
+
+
+def single_files(rows: Any) -> Iterator[Any]:
+    """By halves, since each call of `shard` takes time for every file that `rows` has."""
+    if rows.num_shards == 1:
+        yield rows
+    else:
+        for half in range(2):
+            yield from single_files(rows.shard(2, half, contiguous=True))
+
+
+@contextmanager
+def dataset_errors(where: object) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # the hub, fsspec, Arrow and pandas each raise their own kinds
         raise UserError(
-            f"{where} could not be read as a data set; check its name, --subset and --split: "
-            f"{error}"
+            f"{where} could not be read as a data set; check its name, --subset, --split and the "
+            f"network: {error}"
         ) from error

@@ -1,17 +1,22 @@
+import hashlib
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from config import Config
-from data import prepare, shards, sources, split, stdlib
+from data import hub, prepare, shards, sources, split, stdlib
 from data.prepare import load, tokenizer_of
 from data.tokenizer import Tokenizer
 from errors import UserError
@@ -283,3 +288,234 @@ def test_the_built_in_corpus_is_short_functions_split_by_module():
     sizes = [len(text) for text in modules]
     assert sum(sizes) > 3e6 and np.median(sizes) < 300
     assert len("".join(val)) / sum(sizes) == pytest.approx(0.1, abs=0.01)
+
+
+def test_packages_give_their_functions_without_being_imported(tmp_path, monkeypatch, capsys):
+    short, method = "def one():\n    return 1\n", "def two(self):\n    return 2\n"
+    long, too_long = (f"def f():\n    return '{'x' * size}'\n" for size in (8000, 8200))
+    (tmp_path / "mine/tests").mkdir(parents=True)
+    (tmp_path / "mine/__init__.py").write_text("raise SystemExit\n" + short + long + too_long)
+    (tmp_path / "mine/broken.py").write_text("print 'old'")
+    (tmp_path / "mine/tests/test_a.py").write_text("def test(): pass")
+    (tmp_path / "alone.py").write_text("class A:\n    def two(self):\n        return 2\n" + short)
+    monkeypatch.syspath_prepend(tmp_path)
+    whole = {"val_fraction": 1, "eval_only": True}
+    assert sides("package:mine,alone", **whole)[1] == [short, long, method]
+    assert "cannot parse them: 1" in capsys.readouterr().err
+    (tmp_path / "alone.py").write_text("")
+    assert sides("package:mine,alone", **whole)[1] == [short, long]
+    for name in ("no_such_package", "mine.broken", ""):
+        with pytest.raises(UserError, match=f"package:{name} is not an installed"):
+            sides(f"package:{name}")
+
+
+@pytest.fixture
+def six_files(tmp_path, monkeypatch):
+    """A folder whose files each hold a blank record. Progress is saved after every file."""
+    monkeypatch.setattr(split, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(sources, "CHUNK_CHARS", 500)
+    monkeypatch.setattr(split, "CORES", 1)
+    (tmp_path / "in").mkdir()
+    for i in range(6):
+        jsonl(tmp_path / f"in/train-{i}.jsonl", ["", f"file {i}", *random_texts(20, i), f"end {i}"])
+    (tmp_path / "in/picture.png").touch()
+    return tmp_path / "in"
+
+
+def interrupt(monkeypatch, action, at="end 3"):
+    """Runs `action` until the reader meets the text `at`."""
+    as_text = sources.tables.as_text
+
+    def failing(value, where):
+        if value == at:
+            raise KeyboardInterrupt
+        return as_text(value, where)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sources.tables, "as_text", failing)
+        action()
+
+
+def files_read(monkeypatch):
+    as_text, numbers = sources.tables.as_text, []
+
+    def watching(value, where):
+        if value.startswith("file "):
+            numbers.append(int(value[5:]))
+        return as_text(value, where)
+
+    monkeypatch.setattr(sources.tables, "as_text", watching)
+    return numbers
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def counts(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if "skipped" in line]
+
+
+@pytest.mark.parametrize("flag", ["--max_tokens=0", "--max_tokens=26000", "--val_split=train"])
+def test_an_interrupted_preparation_goes_on_to_the_same_shards_and_counts(
+    six_files, tmp_path, monkeypatch, capsys, flag
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(split, "SAVE_SECONDS", 1000)
+        command(patch, six_files, "--out_dir=whole", flag)
+    expected = counts(capsys)
+    interrupt(monkeypatch, lambda: command(monkeypatch, six_files, "--out_dir=out", flag))
+    read = files_read(monkeypatch)
+    command(monkeypatch, six_files, "--out_dir=out", flag)
+    assert read[0] == 3
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert counts(capsys) == expected != []
+
+
+def test_a_killed_preparation_goes_on_in_the_cache(six_files, monkeypatch):
+    script = (
+        "import os, sys; from data.prepare import *; from data import tables\n"
+        "split.SAVE_SECONDS, split.CORES, sources.CHUNK_CHARS = 0, 1, 500\n"
+        "tables.as_text = lambda text, _: os.kill(os.getpid(), 9) if text == 'end 3' else text\n"
+        "load(Config(data=sys.argv[1]), Tokenizer('bytes'))"
+    )
+    killed = subprocess.run([sys.executable, "-c", script, six_files], cwd=ROOT)
+    assert killed.returncode == -signal.SIGKILL
+    command(monkeypatch, six_files, "--out_dir=whole")
+    read = files_read(monkeypatch)
+    assert sides(six_files) == sides("whole")
+    assert read == [3, 4, 5]
+
+
+@pytest.mark.parametrize("change", ["file", "setting", "spool"])
+def test_a_change_after_an_interruption_starts_afresh(six_files, tmp_path, monkeypatch, change):
+    interrupt(monkeypatch, lambda: command(monkeypatch, six_files, "--out_dir=out"))
+    if change == "file":
+        jsonl(six_files / "train-0.jsonl", ["file 0", "is new"])
+    if change == "spool":
+        next((tmp_path / "out").rglob("tokens")).unlink()
+    flags = ["--val_fraction=0.2"] if change == "setting" else []
+    command(monkeypatch, six_files, "--out_dir=whole", *flags)
+    read = files_read(monkeypatch)
+    command(monkeypatch, six_files, "--out_dir=out", *flags)
+    assert read == [0, 1, 2, 3, 4, 5]
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.fixture
+def hub_text(six_files, monkeypatch):
+    """The hub data set owner/text, which `datasets` reads from a local folder."""
+    import datasets
+
+    load_dataset = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda _, **how: load_dataset(str(six_files), **how)
+    )
+    monkeypatch.setattr(hub, "latest", lambda _: hub.Listing("first", ["README.md"]))
+    return "owner/text"
+
+
+@pytest.mark.parametrize(("revision", "first"), [("first", 3), ("second", 0)])
+def test_a_hub_data_set_goes_on_unless_it_has_a_new_revision(
+    hub_text, six_files, monkeypatch, revision, first
+):
+    expected = sides(six_files)
+    interrupt(monkeypatch, lambda: sides(hub_text))
+    monkeypatch.setattr(hub, "latest", lambda _: hub.Listing(revision, []))
+    read = files_read(monkeypatch)
+    assert sides(hub_text) == expected
+    assert read == list(range(first, 6))
+
+
+def test_max_tokens_stops_the_stream_and_its_cache_entry_needs_no_hub(hub_text, monkeypatch, cache):
+    def offline(name):
+        raise UserError("offline")
+
+    monkeypatch.setattr(split, "SAVE_SECONDS", 1000)
+    read = files_read(monkeypatch)
+    expected = sides(hub_text, max_tokens=1000)
+    assert read == [0]
+    monkeypatch.setattr(hub, "latest", offline)
+    for listing in cache.glob("hub-*"):
+        listing.unlink()
+    assert tokenizer_of(hub_text) is None and sides(hub_text, max_tokens=1000) == expected
+
+
+def test_tiny_files_are_not_synced_one_by_one(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for i in range(1000):
+        (tmp_path / f"in/{i}.txt").write_text(f"text {i}")
+    synced = []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    assert sum(map(len, sides(tmp_path / "in"))) == 1000 and len(synced) < 50
+
+
+@pytest.fixture
+def shard_hub(tmp_path):
+    """A loopback hub whose owner/shards has a validation shard and four of 10 training tokens."""
+
+    def shard(token):
+        header = np.array([20240520, 1, 10] + [0] * 253, "<i4")
+        return header.tobytes() + np.array([50256] + [token] * 9, "<u2").tobytes()
+
+    files = {f"web_train_{i:06d}.bin": shard(i) for i in (4, 3, 2, 1)}
+    files["web_val_000000.bin"] = shard(0)
+    state = SimpleNamespace(requests=[], refused=None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.split("/")[-1]
+            state.requests.append((self.command, name))
+            siblings = [{"rfilename": file} for file in files]
+            listing = {"id": "owner/shards", "sha": "a" * 40, "siblings": siblings}
+            body = files.get(name) or json.dumps(listing).encode()
+            known = "/owner/shards" in self.path and name != state.refused
+            self.send_response(200 if known else 403)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+    def start(max_tokens, name="owner/shards"):
+        script = (
+            "import sys; from data.prepare import *\n"
+            "cfg = Config(data=sys.argv[1], max_tokens=int(sys.argv[2]))\n"
+            "with one_line_errors(): data = load(cfg, Tokenizer(tokenizer_of(cfg.data) or '?'))\n"
+            "print([side.take(side.bounds[:-1] + 1).tolist() for side in (data.train, data.val)])"
+        )
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hf"), "no_proxy": "127.0.0.1"}
+        line = [sys.executable, "-c", script, name, str(max_tokens)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(line, cwd=ROOT, env=env, text=True, **pipes)
+
+    state.start = start
+    state.downloads = lambda: [n for how, n in state.requests if how == "GET" and n in files]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield state
+        server.shutdown()
+
+
+def test_ranks_download_once_the_hub_shards_that_cover_max_tokens_then_need_no_hub(shard_hub):
+    ranks = [shard_hub.start(20) for _ in range(3)]
+    assert [rank.communicate()[0] for rank in ranks] == ["[[1, 2], [0]]\n"] * 3
+    expected = ["web_val_000000.bin", "web_train_000001.bin", "web_train_000002.bin"]
+    assert shard_hub.downloads() == expected
+    shard_hub.requests.clear()
+    assert shard_hub.start(5).communicate()[0] == "[[1], [0]]\n"
+    assert not shard_hub.requests
+
+
+def test_a_failed_download_is_named_and_goes_on_from_that_shard(shard_hub):
+    assert "error: owner/typo is not a file" in shard_hub.start(0, "owner/typo").communicate()[1]
+    shard_hub.refused = "web_train_000003.bin"
+    assert "error: web_train_000003.bin of owner/shards" in shard_hub.start(0).communicate()[1]
+    shard_hub.refused, shard_hub.requests = None, []
+    assert shard_hub.start(0).communicate()[0] == "[[1, 2, 3, 4], [0]]\n"
+    assert shard_hub.downloads() == ["web_train_000003.bin", "web_train_000004.bin"]

@@ -17,7 +17,8 @@ TEXTS = ["Hello, world; again", "NA", "007", "2024-01-02", 'two\n"quoted" lines'
 
 def read(path, **settings):
     notes = Counter()
-    return [chunk.text for chunk in sources.read(Config(data=str(path), **settings), notes)], notes
+    files = sources.read(Config(data=str(path), **settings), notes)
+    return [chunk.text for file in files for chunk in file], notes
 
 
 def table(delimiter=",", header=("id", "text")):
