@@ -13,12 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import analysis
+import card
 import tiles
 from config import Config
 from errors import UserError
 from machine import Machine, send
 from masks import Layout, Mask
 from model import Attend
+
+SMALL_FLEX_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd_num_warps": 4}
+SMALL_FLEX_TILES |= {f"bwd_BLOCK_{tile}": 16 for tile in ("M1", "N1", "M2", "N2")}
+SMALL_FLEX_TILES |= {"bwd_num_stages": 1, "bwd_num_warps": 4}
 
 
 def heads_first(kernel: Callable, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -91,12 +96,28 @@ def plan_flex(mask: Mask, layout: Layout, device: torch.device) -> Attend:
 
     B, T = layout.position.shape
     blocks = create_block_mask(mask_mod, B, None, T, T, device=device)
-    return partial(heads_first, flex_attention, block_mask=blocks)
+    return partial(heads_first, partial(flex, flex_attention), block_mask=blocks)
+
+
+def flex(kernel: Callable, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """Above 256 bytes a head, torch's tiles exceed the shared memory of sm_86 and sm_89."""
+    wide = q.shape[-1] * q.element_size() > 256
+    return kernel(q, k, v, kernel_options=SMALL_FLEX_TILES if wide else None, **options)
 
 
 @cache
-def outside_graph() -> Callable:
-    return torch.compiler.disable(lambda attend, q, k, v: attend(q, k, v))
+def outside_graph() -> Callable[[Attend], Attend]:
+    """Tiles differ from batch to batch, so a compiled model must not even guard on them."""
+
+    class Opaque:  # made on first use, since the decorator imports the compiler
+        def __init__(self, attend: Attend) -> None:
+            self.attend = attend
+
+        @torch.compiler.disable
+        def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return self.attend(q, k, v)
+
+    return Opaque
 
 
 def choose(mask: Mask, cfg: Config, machine: Machine) -> tuple[str, Callable[..., Attend]]:
@@ -118,8 +139,8 @@ def choose(mask: Mask, cfg: Config, machine: Machine) -> tuple[str, Callable[...
         ),
         "flex": (
             plan_flex,
-            machine.has_flash and cfg.head_dim >= 16,
-            "an Ampere or newer GPU and heads of 16 or more",
+            machine.has_flash and 16 <= cfg.head_dim <= 256,
+            "an Ampere or newer GPU and heads of 16 to 256",
         ),
         "tiled": (plan_tiled, True, ""),
         "dense": (plan_dense, True, ""),
@@ -141,15 +162,18 @@ class Attention:
         self.masks = analysis.layer_masks(cfg)
         self.has_prefix = any(mask.has_prefix for mask in self.masks)
         self.kernels = {mask: choose(mask, cfg, machine) for mask in dict.fromkeys(self.masks)}
-        # Tiles differ from batch to batch, so a compiled model leaves its graph to run them.
+        self.flash = ""
+        if machine.is_cuda and any(name == "varlen" for name, _ in self.kernels.values()):
+            self.flash = f" ({card.use_newest_flash()})"
         self.traceable = not machine.compile or all(n != "tiled" for n, _ in self.kernels.values())
 
     def plan(self, layout: Layout) -> list[Attend]:
         """An attention function for each layer."""
         plans = {mask: plan(mask, layout, self.device) for mask, (_, plan) in self.kernels.items()}
         if not self.traceable:
-            plans = {mask: partial(outside_graph(), attend) for mask, attend in plans.items()}
+            plans = {mask: outside_graph()(attend) for mask, attend in plans.items()}
         return [plans[mask] for mask in self.masks]
 
     def __str__(self) -> str:
-        return ", ".join(f"{mask.name} on {name}" for mask, (name, _) in self.kernels.items())
+        uses = (f"{mask.name} on {name}" for mask, (name, _) in self.kernels.items())
+        return ", ".join(uses) + self.flash

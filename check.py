@@ -66,7 +66,7 @@ def check_logits(attention: Attention, layout: Layout, cfg: Config, machine: Mac
 
     def logits(tokens: torch.Tensor) -> torch.Tensor:
         with machine.autocast():
-            return model.logits(model(tokens.to(machine.device), positions, attends)).cpu()
+            return model.logits(model.states(tokens.to(machine.device), positions, attends)).cpu()
 
     tokens = torch.randint(63, layout.position.shape)
     before = logits(tokens)

@@ -14,7 +14,7 @@ from data.packing import Cursor
 from errors import UserError
 from files import replacing
 
-FORMAT = 1
+FORMAT = 2
 LATEST, BEST = "checkpoint.safetensors", "best.safetensors"
 
 
@@ -27,6 +27,12 @@ class Progress:
     cursor: Cursor = (0, 0, 0)
     line: dict[str, Any] = field(default_factory=dict)  # this step's metrics, if it has any
 
+    def advance(self, tokens: int, targets: int, cursor: Cursor) -> None:
+        self.step += 1
+        self.tokens += tokens
+        self.targets += targets
+        self.cursor, self.line = cursor, {}
+
     def totals(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("step", "tokens", "targets", "seconds")}
 
@@ -35,7 +41,8 @@ def save(
     path: Path, cfg: Config, rules: str, progress: Progress, **parts: dict[str, Tensor]
 ) -> None:
     """`rules` is the masks' fingerprint, and the parts are `model` and perhaps `optimizer`."""
-    tensors = {f"{part}.{k}": v.cpu() for part, state in parts.items() for k, v in state.items()}
+    tensors = {f"{part}.{k}": v for part, state in parts.items() for k, v in state.items()}
+    tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"the run diverged by step {progress.step}, so {path} is left as it was")
     header = {"format": FORMAT, "config": asdict(cfg), "rules": rules, "progress": asdict(progress)}
@@ -68,8 +75,26 @@ class Checkpoint:
                 "upgrade nanomask"
             )
         self.cfg, self.rules = Config(**header["config"]), header["rules"]
-        self.progress = Progress(**header["progress"])
+        self.format, self.progress = header["format"], Progress(**header["progress"])
 
     def part(self, part: str) -> dict[str, Tensor]:
         names = [name for name in self.file.keys() if name.startswith(f"{part}.")]  # noqa: SIM118
         return {name.partition(".")[2]: self.file.get_tensor(name) for name in names}
+
+    def optimizer(self) -> dict[str, Tensor]:
+        state = self.part("optimizer")
+        return state if self.format > 1 else optimizer_of_format_1(state)
+
+
+def optimizer_of_format_1(old: dict[str, Tensor]) -> dict[str, Tensor]:
+    """That format had its own names for AdamW's moments, and one count of updates for all."""
+    state = {"scaler.scale#": old["loss_scale"]} if old["loss_scale"] > 1 else {}
+    for key, tensor in old.items():
+        weight, _, moment = key.rpartition(".")
+        if moment == "momentum":
+            state[key] = tensor
+        elif moment == "mean":
+            state[f"{weight}.exp_avg"] = tensor
+            state[f"{weight}.exp_avg_sq"] = old[f"{weight}.square"]
+            state[f"{weight}.step"] = old["updates"].float()
+    return state

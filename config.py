@@ -19,7 +19,7 @@ DATA, MASK, MODEL, TRAIN, RUN, SAMPLE = (
 
 @dataclass(frozen=True)
 class Config:
-    data: str = DATA("stdlib", "a file, folder, hub id or shards; stdlib is the built-in corpus")
+    data: str = DATA("stdlib", "a file, folder, hub id or shards; or stdlib, or package:NAME")
     val_data: str = DATA("", "a separate source for validation")
     val_fraction: float = DATA(0.1, "the share of data held out when there is no val_data", most=1)
     tokenizer: str = DATA("bytes", "bytes, gpt2, or another tiktoken encoding")
@@ -31,7 +31,7 @@ class Config:
     subset: str = DATA("", "the configuration of a hub data set")
     split: str = DATA("train", "the split of a hub data set")
     val_split: str = DATA("", "the split of a hub data set to validate on")
-    max_tokens: int = DATA(0, "stop reading the source after this many tokens; 0 reads it all")
+    max_tokens: int = DATA(0, "read or download no more than this many tokens; 0 takes all")
 
     mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
     window: int = MASK(32, "the keys that a windowed query sees, itself included", least=1)
@@ -47,6 +47,7 @@ class Config:
     qk_norm: bool = MODEL(True, "normalise each head's queries and keys")
     activation: Literal["relu2", "gelu"] = MODEL("relu2", "the MLP's non-linearity")
     bias: bool = MODEL(False, "biases in the blocks and in LayerNorm")
+    embedding_norm: bool = MODEL(False, "normalise the embeddings, which a high rate makes grow")
     tie_embeddings: bool = MODEL(False, "share one matrix between the embedding and the head")
 
     init_from: str = TRAIN("", "weights: a run, a checkpoint, gpt2[-medium|-large|-xl] or a folder")
@@ -107,11 +108,6 @@ class Config:
             raise UserError(f"n_embd / n_head is {self.head_dim}, but rope needs an even number")
         if len(self.pattern) > self.n_layer:
             raise UserError(f"mask={self.mask} names more layers than n_layer={self.n_layer}")
-        if "every_prefix" in self.pattern and (self.suffix_loss or not self.document_mask):
-            raise UserError(
-                "mask=every_prefix packs copies of each document and picks its own targets: "
-                "it needs document_mask=true and suffix_loss=false"
-            )
 
     @property
     def head_dim(self) -> int:

@@ -23,8 +23,7 @@ from analysis import band, layer_masks
 from config import Config
 from data.tokenizer_json import tokenizer_files
 from files import replacing, write_text
-from model import GPT, ROPE_BASE
-from ops import RMS_EPS
+from model import GPT, RMS_EPS, ROPE_BASE
 from origin import Origin
 
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
@@ -55,6 +54,7 @@ def to_qwen3(model: GPT, windows: list[int | None]) -> Converted:
     sizes = set(filter(None, windows))
     if len(sizes) > 1:
         raise UserError(f"the layers have windows of {sorted(sizes)}, and Qwen3 has just one size")
+    tied = cfg.tie_embeddings and not cfg.embedding_norm
     config = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
@@ -71,11 +71,12 @@ def to_qwen3(model: GPT, windows: list[int | None]) -> Converted:
         "layer_types": ["sliding_attention" if w else "full_attention" for w in windows],
         "use_sliding_window": bool(sizes),
         "sliding_window": max(sizes, default=None),
-        "tie_word_embeddings": cfg.tie_embeddings,
+        "tie_word_embeddings": tied,
     }
-    theirs = {"model.embed_tokens": ours["token_embedding"], "model.norm": ours["norm.weight"]}
-    if not cfg.tie_embeddings:
-        theirs["lm_head"] = ours["head"]
+    table = model.embed(torch.arange(model.vocab_size)).detach()  # with its norm folded in
+    theirs = {"model.embed_tokens": table, "model.norm": ours["norm.weight"]}
+    if not tied:
+        theirs["lm_head"] = model.head_weight.detach()
     for i, block in enumerate(model.blocks):
         own = {name.removesuffix(".weight"): w for name, w in block.state_dict().items()}
         q, k, v = own["attn.qkv"].split([cfg.n_embd, *[cfg.kv_heads * cfg.head_dim] * 2])

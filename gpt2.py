@@ -16,6 +16,7 @@ SWITCHES = {
     "qk_norm": False,
     "activation": "gelu",
     "bias": True,
+    "embedding_norm": False,
     "tie_embeddings": True,
 }
 NAMES = {

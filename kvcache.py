@@ -1,16 +1,19 @@
 """Decoding one token at a time, under the mask that training uses."""
 
 import heapq
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from analysis import grid
 from attention import plan_tiled
+from machine import autocast
 from masks import Layout, Mask
-from model import GPT
+from model import GPT, Attend
+from tiles import without_cudnn
 
 CPU = torch.device("cpu")
 
@@ -50,6 +53,7 @@ class Decoder:
     def __init__(self, model: GPT, masks: list[Mask], context: Tensor, prefix: int, size: int):
         T, device = context.shape[1], context.device
         self.model, self.masks, self.length, self.size = model, masks, T, size
+        self.dtype = next(m.weight.dtype for m in model.modules() if isinstance(m, nn.Linear))
         self.slots = {mask: Slots(mask, prefix, T, size, device) for mask in set(masks)}
         self.cache: dict[int, list[Tensor]] = {}  # for each layer, k and v: (B, heads, slots, D)
         self.tokens, self.position = context[:, -1:].clone(), torch.tensor([T], device=device)
@@ -64,8 +68,12 @@ class Decoder:
             return plans[masks[layer]](q, k, v)
 
         attends = [partial(attend, layer) for layer in range(len(masks))]
-        states = model(context, torch.arange(T, device=device)[None], attends)
-        self.logits = model.logits(states[:, -1])
+        self.run(context, torch.arange(T, device=device)[None], attends)
+
+    def run(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> None:
+        with autocast(tokens.device, self.dtype), without_cudnn():
+            states = self.model.states(tokens, positions, attends)
+        self.logits = self.model.logits(states[:, -1])
 
     def feed(self, tokens: Tensor) -> None:
         """Appends (B, 1) tokens, and updates `logits`."""
@@ -86,7 +94,7 @@ class Decoder:
         for slots in self.slots.values():
             slots.advance(self.position, in_use)
         attends = [partial(self.attend, layer) for layer in range(len(self.masks))]
-        self.logits = self.model.logits(self.model(self.tokens, self.position[None], attends)[:, 0])
+        self.run(self.tokens, self.position[None], attends)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         slots = self.slots[self.masks[layer]]

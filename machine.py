@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import random
 import signal
 import sys
 import time
@@ -11,23 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import card
 from config import Config
 from errors import UserError
-
-# Nominal dense 16-bit FLOP/s, by a part of the card's name. The first match wins.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100-": 312e12,
-    "A100 ": 312e12,
-}
 
 
 class Machine:
@@ -38,16 +30,19 @@ class Machine:
         self.is_cuda = self.device.type == "cuda"
         self.has_flash, self.peak_flops = False, None
         if self.is_cuda:
+            card.require_usable(self.device)
             torch.cuda.set_device(self.device)
             self.has_flash = torch.cuda.get_device_capability() >= (8, 0)
-            card = torch.cuda.get_device_name()
-            self.peak_flops = next((v for name, v in PEAK_FLOPS.items() if name in card), None)
+            self.peak_flops = card.peak_flops()
         elif platform.libc_ver()[0] == "glibc":
             keep_freed_memory()
         auto = "bfloat16" if self.has_flash else "float16" if self.is_cuda else "float32"
         self.dtype: torch.dtype = getattr(torch, auto if cfg.dtype == "auto" else cfg.dtype)
-        self.compile = self.is_cuda if cfg.compile is None else cfg.compile
-        self.stop_signal = 0
+        # Triton, which the compiler needs, has no kernels for cards before Volta.
+        compiles = self.is_cuda and torch.cuda.get_device_capability() >= (7, 0)
+        self.compile = compiles if cfg.compile is None else cfg.compile
+        self.signal = 0  # the last that this rank has caught
+        self.stop_signal = 0  # the one that all ranks have agreed to stop for
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.is_cuda else self.device.type
@@ -59,23 +54,23 @@ class Machine:
             print(text, file=sys.stderr, flush=True)
 
     def autocast(self) -> torch.autocast:
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
+        return autocast(self.device, self.dtype)
 
     def catch_signals(self) -> None:
         """From now on, Ctrl-C and SIGTERM ask the training loop to stop."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: setattr(self, "stop_signal", number))
+            signal.signal(number, lambda number, _: setattr(self, "signal", number))
+
+    def agree(self, wish: bool = False) -> bool:
+        """Whether any rank has this wish. It also passes a signal on, so all stop at one step."""
+        self.stop_signal, agreed = self.highest(self.signal, wish)
+        return bool(agreed)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Adds a tensor up over the ranks, in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
-
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        if self.world_size > 1:
-            dist.broadcast(tensor, source)
 
     def highest(self, *values: int) -> list[int]:
         """Each value's maximum over the ranks. It travels by gloo, and so waits for no GPU."""
@@ -96,6 +91,20 @@ class Machine:
         if self.world_size > 1:
             dist.barrier()
             dist.destroy_process_group()
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    enabled = dtype != torch.float32
+    # The cache of cast weights saves nothing within one pass, and a CUDA graph cannot hold it.
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+
+
+def seed_everything(*numbers: int) -> None:
+    """Seeds torch, numpy and Python, for whatever randomness the model has or is given by hand."""
+    seed = numbers[0] if len(numbers) == 1 else hash(numbers)
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def pick_device(name: str, world_size: int) -> torch.device:

@@ -1,6 +1,7 @@
-"""The decoder. Each layer is handed its attention as a function, and knows no mask or kernel.
+"""The decoder, its logits and its loss. These lines run in training, validation and sampling alike.
 
-The defaults are Qwen3's, with a ReLU-squared MLP. configs/gpt2_switches.yaml gives GPT-2.
+Each layer is handed its attention as a function, and knows no mask or kernel. The defaults are
+Qwen3's, with a ReLU-squared MLP; configs/gpt2_switches.yaml gives GPT-2.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,30 +14,35 @@ import ops
 from config import Config
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (B, T, heads, head_dim)
-Rotation = tuple[Tensor, Tensor]
+Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, (B, T, 1, head_dim / 2)
 ROPE_BASE = 10_000.0
+RMS_EPS = 1e-6
 
 
-def matrix(rows: int, columns: int) -> nn.Parameter:
-    """Left unfilled: GPT.initialise or a checkpoint gives the values."""
-    return nn.Parameter(torch.empty(rows, columns))
+def rms_norm(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + RMS_EPS)
 
 
-def make_norm(cfg: Config) -> nn.Module:
-    if cfg.norm == "layer":
-        return nn.LayerNorm(cfg.n_embd, bias=cfg.bias)
-    return RMSNorm(cfg.n_embd)
+def rope_rates(head_dim: int) -> Tensor:
+    """The angle by which each pair of channels turns from one position to the next."""
+    return ROPE_BASE ** -(torch.arange(0, head_dim, 2) / head_dim)
 
 
-class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
-        super().__init__()
-        self.weight = matrix(outputs, inputs)
-        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE, where channel i is paired with channel i + head_dim / 2."""
+    x1, x2 = x.chunk(2, dim=-1)
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
+
+
+class Linear(nn.Linear):
+    """nn.Linear with a quicker product on CPUs. GPT.initialise or a checkpoint fills its weight."""
+
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.dtype != torch.float32:  # for sampling, these alone are cast to 16 bits
-            x = x.to(self.weight.dtype)
         return ops.linear(x, self.weight, self.bias)
 
 
@@ -46,15 +52,13 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight)
+        return rms_norm(x) * self.weight
 
 
-def rotation(positions: Tensor, head_dim: int) -> Rotation:
-    """RoPE's cosines and signed sines, (B, T, 1, head_dim)."""
-    rates = torch.logspace(0, 2 / head_dim - 1, head_dim // 2, ROPE_BASE, device=positions.device)
-    angles = positions[:, :, None, None] * rates
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+def make_norm(cfg: Config) -> nn.Module:
+    if cfg.norm == "layer":
+        return nn.LayerNorm(cfg.n_embd, bias=cfg.bias)
+    return RMSNorm(cfg.n_embd)
 
 
 class SelfAttention(nn.Module):
@@ -71,7 +75,7 @@ class SelfAttention(nn.Module):
         q, k, v = self.qkv(x).view(B, T, sum(self.heads), -1).split(self.heads, dim=2)
         q, k = self.q_norm(q), self.k_norm(k)
         if rope is not None:
-            q, k = ops.rotate(q, *rope), ops.rotate(k, *rope)
+            q, k = rotate(q, *rope), rotate(k, *rope)
         # Norms and RoPE work in float32, and the flash kernel ignores autocast.
         y = attend(q.to(v.dtype), k.to(v.dtype), v)
         return self.out(y.reshape(B, T, -1))
@@ -86,7 +90,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
-        return self.out(F.gelu(x, approximate="tanh") if self.gelu else ops.relu_squared(x))
+        x = F.gelu(x, approximate="tanh") if self.gelu else F.relu(x).square()
+        return self.out(x)
 
 
 class Block(nn.Module):
@@ -104,46 +109,65 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, cfg: Config, vocab_size: int) -> None:
         super().__init__()
-        self.cfg = cfg
-        self.token_embedding = matrix(vocab_size, cfg.n_embd)
-        self.position_embedding = None if cfg.rope else matrix(cfg.block_size, cfg.n_embd)
+        self.cfg, self.vocab_size = cfg, vocab_size
+
+        def table(rows: int) -> nn.Parameter:
+            return nn.Parameter(torch.zeros(rows, cfg.n_embd))
+
+        self.token_embedding = table(vocab_size)
+        self.position_embedding = None if cfg.rope else table(cfg.block_size)
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layer))
         self.norm = make_norm(cfg)
-        self.head = None if cfg.tie_embeddings else matrix(vocab_size, cfg.n_embd)
+        self.head = None if cfg.tie_embeddings else table(vocab_size)
+
+        # As tables, since a compiled kernel would work the angles out again for every element.
+        angles = torch.arange(cfg.block_size)[:, None, None] * rope_rates(cfg.head_dim)
+        self.cos = nn.Buffer(angles.cos(), persistent=False)
+        self.sin = nn.Buffer(angles.sin(), persistent=False)
 
     @torch.no_grad()
-    def initialise(self, seed: int) -> None:
+    def initialise(self) -> None:
         """Every block starts as the identity, and an untied head as the uniform distribution."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if name == "head" or name.endswith("out.weight"):
-                weight.zero_()
-            elif name.endswith("embedding"):
-                weight.normal_(std=0.02 if self.head is None else 1.0, generator=generator)
-            elif weight.ndim == 2:
-                weight.normal_(std=(3 * weight.shape[1]) ** -0.5, generator=generator)
+        for table in (self.token_embedding, self.position_embedding):
+            if table is not None:
+                table.normal_(std=0.02 if self.head is None else 1.0)
+        for name, module in self.named_modules():
+            if isinstance(module, Linear) and name.endswith(".out"):
+                module.weight.zero_()
+            elif isinstance(module, Linear):
+                module.weight.normal_(std=(3 * module.in_features) ** -0.5)
 
     @property
     def head_weight(self) -> Tensor:
         return self.token_embedding if self.head is None else self.head
 
-    def forward(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
-        """(B, T) tokens and positions to (B, T, n_embd) states, with one `attend` per layer."""
-        x, rope = F.embedding(tokens, self.token_embedding), None
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.token_embedding)
+        return rms_norm(x) if self.cfg.embedding_norm else x
+
+    def states(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+        """(B, T) tokens and positions to (B, T, n_embd), with one `attend` for each layer."""
+        x, rope = self.embed(tokens), None
         if self.position_embedding is None:
-            rope = rotation(positions, self.cfg.head_dim)
+            rope = self.cos[positions], self.sin[positions]
         else:
             x = x + F.embedding(positions, self.position_embedding)
-        x = F.dropout(x, self.cfg.dropout, self.training)
+        x = F.dropout(x, self.cfg.dropout, self.training).to(ops.residual_dtype(x))
         for block, attend in zip(self.blocks, attends):
             x = block(x, rope, attend)
         return self.norm(x)
 
     def logits(self, states: Tensor) -> Tensor:
-        return ops.linear(states, self.head_weight)
+        logits = ops.unembed(states, self.head_weight)  # states @ head_weight.T, in float32
+        return logits
 
-    def loss(
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """(N, vocabulary) and (N,) to each target's loss in nats."""
+        loss = F.cross_entropy(logits, targets, reduction="none")
+        return loss
+
+    def forward(
         self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend], targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss in nats, and each position's part of it."""
-        return ops.cross_entropy(self(tokens, positions, attends), self.head_weight, targets)
+        """The sum of `loss(logits(states))` over the scored targets, and each one's part of it."""
+        return ops.summed_loss(self, self.states(tokens, positions, attends), targets)

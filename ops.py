@@ -1,68 +1,114 @@
-"""The model's operations, each as its plain formula and as a shortcut for eager float32 on CPU.
+"""How the model's large products are carried out. The formulas themselves are in model.py."""
 
-On a GPU the compiler fuses the formula. On a CPU compiling costs more time than short runs take,
-so the shortcuts in cpu_ops.py save the passes over memory by hand. Tests hold the two equal.
-"""
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import cpu_ops
-from cpu_ops import IGNORE, RMS_EPS
+if TYPE_CHECKING:
+    from model import GPT
+
+IGNORE = -100  # the target of a position that carries no loss
+ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+CHUNK, LARGE_VOCABULARY = 256, 4096  # positions whose logits a CPU holds at once, and from when
 
 
-def shortcut(x: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
-def large(x: Tensor) -> bool:
-    """Below this size, as in decoding, a shortcut's own overhead outweighs what it saves."""
-    return shortcut(x) and x.numel() >= 2**14
+def residual_dtype(x: Tensor) -> torch.dtype:
+    """bfloat16 halves the residual stream's memory traffic. float16 has too little range for it."""
+    return torch.bfloat16 if autocast_dtype(x) == torch.bfloat16 else x.dtype
+
+
+def eager_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return cpu_ops.linear(x, weight, bias) if shortcut(x) else F.linear(x, weight, bias)
+    """F.linear. Large products on a CPU go to oneDNN, which beats torch's default, MKL, on AMD."""
+    large = weight.numel() >= 2**18 or x.numel() * weight.shape[0] >= 2**22
+    if not (ONEDNN and eager_cpu(x) and large and autocast_dtype(x) == torch.float32):
+        return F.linear(x, weight, bias)
+    if not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    # That call has no gradient. A 1x1 convolution is the same product, and has one.
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    y = F.conv2d(image, weight[:, :, None, None], bias)
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
-    if shortcut(a) and a.shape[1] >= 256:
-        return torch.stack([cpu_ops.linear(x, y.T) for x, y in zip(a, b)])
+    if eager_cpu(a) and a.shape[1] >= 256:
+        return torch.stack([linear(x, y.T) for x, y in zip(a, b)])
     return a @ b
 
 
-def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    if not shortcut(x):
-        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, RMS_EPS)
-    if torch.is_grad_enabled():
-        return cpu_ops.RMSNorm.apply(x, weight)
-    return (x * cpu_ops.inverse_rms(x)).mul_(weight)
+def unembed(states: Tensor, head: Tensor) -> Tensor:
+    """states @ head.T in float32. Compiled, it has spare columns up to a multiple of 64.
+
+    Tensor cores and vector loads both need that width. `scored_losses` sets the spare logits to
+    -inf, where cutting them off would make every load a scalar one.
+    """
+    states, spare = states.float(), -len(head) % 64 if torch.compiler.is_compiling() else 0
+    if autocast_dtype(states) == torch.float32:
+        return linear(states, F.pad(head, (0, 0, 0, spare)) if spare else head)
+    # GPT-2's logits lie near -100, where bfloat16 steps by 0.5: keep what they share in float32.
+    mean = head.detach().mean(0)
+    shared = (states * mean).sum(-1, keepdim=True)
+    return F.linear(states, F.pad(head - mean, (0, 0, 0, spare))).float() + shared
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: turns each pair of channels i and i + head_dim / 2."""
-    if large(x):
-        return cpu_ops.Rotate.apply(x, cos, sin)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+def scored_losses(model: "GPT", states: Tensor, targets: Tensor) -> Tensor:
+    logits = model.logits(states)
+    if logits.shape[1] > model.vocab_size:
+        spare = torch.arange(logits.shape[1], device=logits.device) >= model.vocab_size
+        logits = logits.masked_fill(spare, -torch.inf)
+    return torch.where(targets == IGNORE, 0.0, model.loss(logits, targets.clamp(min=0)))
 
 
-def relu_squared(x: Tensor) -> Tensor:
-    """May overwrite x."""
-    return cpu_ops.ReluSquared.apply(x) if large(x) else F.relu(x).square()
-
-
-def cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of the logits `x @ head.T`, and each position's part of it."""
-    x, flat = x.flatten(0, 1), targets.flatten()
-    if shortcut(x):
-        total, each = cpu_ops.CrossEntropy.apply(x, head, flat, torch.is_grad_enabled())
+def summed_loss(model: "GPT", states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The model's loss on (B, T) targets: its sum, and each position's part, without gradient."""
+    losses, states, flat = partial(scored_losses, model), states.flatten(0, 1), targets.flatten()
+    if eager_cpu(states) and model.vocab_size > LARGE_VOCABULARY:
+        weights = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
+        total, each = InChunks.apply(losses, flat, states, *weights)
     else:
-        # Softmax ignores a shift. GPT-2's logits lie near -100, where bfloat16 steps by 0.5.
-        head = head - head.detach().mean(0)
-        # Tensor cores want a multiple of 64. The extra logits are cut off and never count.
-        logits = F.linear(x, F.pad(head, (0, 0, 0, -len(head) % 64)))[:, : len(head)]
-        each = F.cross_entropy(logits.float(), flat, ignore_index=IGNORE, reduction="none")
+        each = losses(states, flat)
         total = each.sum()
     return total, each.detach().view_as(targets)
+
+
+class InChunks(torch.autograd.Function):
+    """Has autograd differentiate each chunk's loss at once, so the logits are never all held."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Callable, targets: Tensor, states: Tensor, *weights: Any) -> Any:
+        # Only the scored positions, in whole chunks: oneDNN builds a kernel for each shape.
+        scored = targets != IGNORE
+        chunks = scored.argsort(descending=True, stable=True).split(CHUNK)
+        each, training = torch.zeros(len(states)), bool(weights)
+        grads: list[Any] = [torch.zeros_like(states), *(None for _ in weights)]
+        for rows in [rows for rows in chunks if scored[rows[0]]] or chunks[:1]:
+            x = states[rows].requires_grad_(training)
+            with torch.set_grad_enabled(training):
+                part = losses(x, targets[rows])
+                total = part.sum()
+            each[rows] = part
+            if training:
+                grads[0][rows], *new = torch.autograd.grad(total, [x, *weights], allow_unused=True)
+                grads[1:] = [b if a is None else a.add_(b) for a, b in zip(grads[1:], new)]
+        ctx.grads = grads
+        ctx.mark_non_differentiable(each)
+        return each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if grad is None else grad * outer[0] for grad in ctx.grads]
+        del ctx.grads
+        return None, None, *grads

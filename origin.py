@@ -10,6 +10,7 @@ from config import Config, keys
 from data.prepare import tokenizer_of
 from data.tokenizer import Tokenizer
 from errors import UserError
+from machine import seed_everything
 from model import GPT
 
 # The rates that train a small model from scratch would wreck a pretrained one.
@@ -72,13 +73,14 @@ class Origin:
 
     def model(self, copy: bool = True) -> GPT:
         """Without `copy`, the weights stay as they lie in the file, which serves for reading."""
+        seed_everything(self.cfg.seed)
         model = GPT(self.cfg, self.tokenizer.vocab_size)
         if self.checkpoint:
             weights = self.checkpoint.part("model")
         elif self.folder:
             weights = gpt2.weights(self.folder, list(model.state_dict()))
         else:
-            model.initialise(self.cfg.seed)
+            model.initialise()
             return model
         if not self.cfg.rope:
             weights["position_embedding"] = weights["position_embedding"][: self.cfg.block_size]

@@ -15,9 +15,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 import analysis
 import checkpoint
+import engine
 from checkpoint import BEST, LATEST, Checkpoint, Progress
 from config import Config
 from errors import UserError
@@ -26,7 +29,6 @@ from machine import Machine
 from masks import Mask
 from metrics import METRICS, Log, require_wandb_login
 from model import GPT
-from optim import Optimizer
 
 RECORD, CONFIG = "run.json", "config.yaml"
 
@@ -97,12 +99,12 @@ class RunFolder:
                 f"{self.path} holds another experiment ({differences}); choose another out_dir"
             )
 
-    def resume(self, model: GPT, optimizer: Optimizer) -> Progress:
+    def resume(self, model: GPT, optimizer: Optimizer, scaler: GradScaler) -> Progress:
         progress = Progress()
         if (self.path / LATEST).exists():
             saved = Checkpoint(self.path / LATEST)
             model.load_state_dict(saved.part("model"))
-            optimizer.load_state_dict(saved.part("optimizer"))
+            engine.restore_state(model, optimizer, scaler, saved.optimizer())
             progress = saved.progress
         self.saved_step = step = progress.step
         if self.machine.highest(step, -step) != [step, -step]:
@@ -138,8 +140,10 @@ class RunFolder:
         by_time = 0 < 60 * minutes < time.monotonic() - self.saved_at
         return progress.step > self.saved_step and (by_step or by_time)
 
-    def save(self, model: GPT, optimizer: Optimizer, progress: Progress) -> None:
-        state = optimizer.state_dict()
+    def save(
+        self, model: GPT, optimizer: Optimizer, scaler: GradScaler, progress: Progress
+    ) -> None:
+        state = engine.saved_state(model, optimizer, scaler)
         if self.metrics:
             self.metrics.sync()  # no checkpoint may be ahead of the log
             self.write(LATEST, progress, model=model.state_dict(), optimizer=state)

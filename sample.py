@@ -18,13 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import analysis
 from config import Config
+from data.objective import Objective
 from kvcache import Decoder
 from machine import Machine, naming_memory
-from model import GPT, Linear
+from model import GPT
 from origin import Origin
 
 SEPARATOR = "---------------"
@@ -51,21 +52,19 @@ def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iter
     """Yields the next token of each sample. The ids in `unused` are never drawn."""
     device, masks = model.head_weight.device, analysis.layer_masks(cfg)
     generator = torch.Generator(device).manual_seed(cfg.seed)
-    stride = cfg.stride if "every_prefix" in cfg.pattern else 0
+    objective = Objective.of(cfg)
 
     def read(context: Tensor, done: int) -> Decoder:
         """Starts afresh from `context`, whose last `done` or fewer tokens were generated."""
         T = context.shape[1]
-        size = min(cfg.block_size, T + cfg.max_new_tokens - done)
-        if not stride:
-            return Decoder(model, masks, context, prefix=max(1, T - done), size=size)
-        prefix = T - (T - 1) % stride  # as in training, it catches up every `stride` tokens
-        return Decoder(model, masks, context, prefix, size=min(size, prefix - 1 + stride))
+        prefix, holds_to = objective.decoding_prefix(T, done)
+        size = min(cfg.block_size, holds_to or cfg.block_size, T + cfg.max_new_tokens - done)
+        return Decoder(model, masks, context, prefix, size)
 
     context = torch.tensor(prompt[-cfg.block_size :], device=device).repeat(cfg.num_samples, 1)
     decoder = read(context, 0)
     for done in range(1, cfg.max_new_tokens + 1):
-        tokens = pick(decoder.logits.float().index_fill(1, unused, -torch.inf), cfg, generator)
+        tokens = pick(decoder.logits.index_fill(1, unused, -torch.inf), cfg, generator)
         yield tokens[:, 0].tolist()
         context = torch.cat([context, tokens], dim=1)
         if context.shape[1] > cfg.block_size:  # keep the newer half, as if a piece began there
@@ -80,9 +79,8 @@ def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iter
 def load(origin: Origin, machine: Machine) -> GPT:
     model = origin.model(copy=False).to(machine.device).eval()
     for module in model.modules():
-        if isinstance(module, Linear):
+        if isinstance(module, nn.Linear):  # cast once, and not again for every token
             module.to(machine.dtype)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for every length
     return model
 
 

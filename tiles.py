@@ -1,6 +1,7 @@
 """The kernel for any device and mask: SDPA per tile of queries, over only the keys it can see."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from machine import send
 from masks import Layout, Mask
@@ -75,9 +77,16 @@ def spans(piece_start: np.ndarray) -> Iterator[tuple[int, int]]:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], enable_gqa: bool) -> Tensor:
     sdpa = partial(F.scaled_dot_product_attention, enable_gqa=enable_gqa)
-    if len(tiles) == 1:
-        return sdpa(q, k[tiles[0].keys], v[tiles[0].keys], tiles[0].bias.to(q.dtype))
-    return TiledAttention.apply(q, k, v, tiles, sdpa)
+    with without_cudnn():
+        if len(tiles) == 1:
+            return sdpa(q, k[tiles[0].keys], v[tiles[0].keys], tiles[0].bias.to(q.dtype))
+        return TiledAttention.apply(q, k, v, tiles, sdpa)
+
+
+def without_cudnn() -> AbstractContextManager:
+    """For SDPA on shapes that keep changing, for each of which cuDNN would make a new plan."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(backends) if torch.cuda.is_initialized() else nullcontext()
 
 
 class TiledAttention(torch.autograd.Function):

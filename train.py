@@ -1,7 +1,7 @@
 """Train a model under an attention mask. The same command again continues the run.
 
 python train.py configs/masks/prefix.yaml --data=book.txt
-torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fineweb_edu.yaml
+torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fineweb.yaml
 """
 
 import cli
@@ -11,26 +11,65 @@ if __name__ == "__main__":  # before torch loads, so that --help and typos are a
     with one_line_errors():
         GIVEN = cli.Parser(__doc__, cli.TRAIN_KEYS).settings()
 
+import math
 import sys
 import time
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
+import engine
 from attention import Attention
 from check import check
 from checkpoint import Progress
 from config import Config
 from data import prepare
-from data.batches import count_targets, count_tokens, prefix_at_split
-from data.packing import TrainingRows
+from data.batches import Batches, ahead, training_steps
+from data.packing import Piece, TrainingRows
 from data.shards import Corpus
-from machine import Machine, naming_memory
-from optim import Optimizer
+from machine import Machine, naming_memory, seed_everything
+from mfu import share_of_peak
+from optim import parameter_groups, rate_factor
 from origin import Origin
 from runs import RunFolder
-from scoring import Scorer
 from validation import Validation
+
+
+def backward(
+    model: nn.Module, attention: Attention, scaler: GradScaler, batches: Batches
+) -> Tensor:
+    """The gradient of the mean loss over a step's targets. Returns this rank's part of the loss."""
+    machine = batches.machine
+    loss = torch.zeros((), device=machine.device)
+    for i, batch in enumerate(batches, start=1):
+        attends = attention.plan(batch.layout)
+        with engine.communicating(model, now=i == len(batches)):
+            with machine.autocast():
+                total, _ = model(batch.inputs, batch.positions, attends, batch.targets)
+            # Every target weighs the same, however ranks and micro-batches share them out.
+            part = total / batches.targets
+            scaler.scale(part * machine.world_size).backward()  # DDP averages over the ranks
+        loss += part.detach()
+    return loss
+
+
+def update(
+    model: nn.Module, optimizer: Optimizer, scaler: GradScaler, cfg: Config, step: int
+) -> Tensor:
+    """Sets the rates, clips, and takes the step. Returns the gradient's norm."""
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * rate_factor(cfg, step)
+    scaler.unscale_(optimizer)
+    grad_norm = nn.utils.clip_grad_norm_(
+        model.parameters(), cfg.grad_clip or math.inf, foreach=True
+    )
+    scaler.step(optimizer)  # the scaler acts only in float16, where it skips a step that overflowed
+    scaler.update()
+    model.zero_grad()
+    return grad_norm
 
 
 def train(given: dict[str, Any]) -> None:
@@ -40,10 +79,11 @@ def train(given: dict[str, Any]) -> None:
     machine = Machine(cfg)
     attention = Attention(cfg, machine)
     data = prepare.load(cfg, origin.tokenizer)
-    validation = Validation(data, cfg)
+    validation = Validation(data, attention, cfg, machine)
     check(attention, cfg, machine)
     model = origin.model().to(machine.device)
-    scorer = Scorer(model, attention, cfg, machine)
+    if machine.compile:
+        model.compile(fullgraph=attention.traceable)
     run = RunFolder(cfg, machine, attention.masks, data.train.fingerprint, validation.fingerprint)
     summary = {
         "run": run.path,
@@ -54,85 +94,79 @@ def train(given: dict[str, Any]) -> None:
 
     if cfg.eval_only:
         with run.claimed(), run.logging(0, summary):
-            run.log(Progress().totals() | validation.evaluate(scorer))
+            run.log(Progress().totals() | validation.evaluate(model))
         return
 
     stream = open_stream(data.train, cfg)
-    optimizer = Optimizer(model, cfg, machine)
-    mfu_per_rate = scorer.share_of_peak(data.train, stream)
+    first_step, _ = next(training_steps(data.train, stream, cfg, machine))
+    mfu_per_rate = share_of_peak(model, attention.masks, first_step, machine)
 
     with run.claimed():
-        progress = run.resume(model, optimizer)
+        optimizer = engine.make_optimizer(parameter_groups(model, cfg))
+        scaler = GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+        progress = run.resume(model, optimizer, scaler)
         if progress.step >= cfg.max_iters and "val_loss" in progress.line:
             return machine.say(
                 f"this run is finished; to train it further, add --out_dir={run.path} "
                 "and raise --max_iters"
             )
+        parallel = engine.parallel(model)
+        if machine.compile or machine.world_size > 1:
+            # A pass that is thrown away: it compiles, and fixes the order in which DDP adds up.
+            stub = [[Piece(0, 1, 1)] * min(2, cfg.block_size)] * machine.world_size
+            backward(parallel, attention, scaler, Batches(data.train, stub, cfg, machine))
+            model.zero_grad()
         stream.seek(progress.cursor)
-        if machine.compile:
-            scorer.warm_up(data.train)
-            optimizer.gradient.zero_()
+        steps, save = ahead(training_steps(data.train, stream, cfg, machine)), False
         machine.catch_signals()
 
         with run.logging(progress.step, summary | {"data": stream}, mfu_per_rate):
             while True:
                 # Report on the step just taken. A resumed run finds its line in the checkpoint.
                 if evaluation_due(progress.step, cfg) and "val_loss" not in progress.line:
-                    progress.line |= validation.evaluate(scorer)
+                    progress.line |= validation.evaluate(model)
                     run.keep_if_best(model, progress)
                 if progress.line:
                     run.log(progress.totals() | progress.line)
-
-                # Signals and clocks differ among the ranks, which must all act at the same step.
-                stop_signal, save = machine.highest(machine.stop_signal, run.save_due(progress))
-                done = progress.step >= cfg.max_iters
-                if save or stop_signal or done:
-                    run.save(model, optimizer, progress)
-                if stop_signal or done:
+                last = progress.step >= cfg.max_iters or machine.stop_signal
+                if save or last:
+                    run.save(model, optimizer, scaler, progress)
+                if last:
                     break
 
-                train_step(scorer, optimizer, data.train, stream, progress)
+                started = time.perf_counter()
+                seed_everything(cfg.seed, progress.step, machine.rank)  # the same when resumed
+                batches, cursor = next(steps)
+                loss = backward(parallel, attention, scaler, batches)
+                grad_norm = update(model, optimizer, scaler, cfg, progress.step)
 
-    if stop_signal:
+                progress.advance(batches.source_tokens, batches.targets, cursor)
+                save = machine.agree(run.save_due(progress))
+                if logging_due(progress.step, cfg):  # here the host waits for the device
+                    progress.line = measured(machine.sum(loss), grad_norm, scaler, progress.step)
+                elif save or machine.stop_signal:
+                    loss.item()  # so that the time until the device is done counts as training
+                progress.seconds += time.perf_counter() - started
+
+    if machine.stop_signal:
         machine.say(f"stopped at step {progress.step}; the same command continues the run")
-        sys.exit(128 + stop_signal)
+        sys.exit(128 + machine.stop_signal)
     machine.say(f"done; sample with --init_from={run.path}")
 
 
-def train_step(
-    scorer: Scorer, optimizer: Optimizer, corpus: Corpus, stream: TrainingRows, progress: Progress
-) -> None:
-    cfg, machine, started = scorer.cfg, scorer.machine, time.perf_counter()
-    rows = stream.take(cfg.global_batch_size)  # every rank takes the same rows, and runs its share
-    if cfg.suffix_loss or scorer.reads_split:
-        rows = prefix_at_split(rows)
-    if cfg.dropout:  # a function of the step, so that a resumed run draws the same numbers
-        torch.manual_seed(hash((cfg.seed, progress.step, machine.rank)))
+def measured(loss: Tensor, grad_norm: Tensor, scaler: GradScaler, step: int) -> dict[str, float]:
+    if scaler.get_scale() > 1:  # float16 skipped a step with no finite norm, and will try again
+        grad_norm = grad_norm.nan_to_num(0, 0)
+    if not (loss + grad_norm).isfinite():
+        raise UserError(
+            f"the run diverged: its loss or gradient is not finite at step {step}. No "
+            "checkpoint was replaced; lower muon_lr and learning_rate, in a new out_dir"
+        )
+    return {"train_loss": loss.item(), "grad_norm": grad_norm.item()}
 
-    # Every target of the step weighs the same, however ranks and micro-batches share them out.
-    targets = count_targets(rows)
-    loss = torch.zeros((), device=machine.device)
-    for batch in scorer.batches(corpus, rows):
-        total, _ = scorer(batch)
-        (total * (optimizer.loss_scale / targets)).backward()
-        loss += total.detach() / targets
-    grad_norm = optimizer.step(progress.step)
 
-    progress.step += 1
-    progress.tokens += count_tokens(rows)
-    progress.targets += targets
-    progress.cursor = stream.cursor
-    progress.line = {}
-    step = progress.step
-    if step == 1 or step % cfg.log_interval == 0 or evaluation_due(step, cfg):
-        # Only here does the host wait for the device.
-        progress.line = {"train_loss": machine.sum(loss).item(), "grad_norm": grad_norm.item()}
-        if not (loss + grad_norm).isfinite():
-            raise UserError(
-                f"the run diverged: its loss or gradient is not finite at step {step}. No "
-                "checkpoint was replaced; lower muon_lr and learning_rate, in a new out_dir"
-            )
-    progress.seconds += time.perf_counter() - started
+def logging_due(step: int, cfg: Config) -> bool:
+    return step == 1 or step % cfg.log_interval == 0 or evaluation_due(step, cfg)
 
 
 def evaluation_due(step: int, cfg: Config) -> bool:

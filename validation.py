@@ -2,21 +2,26 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from attention import Attention
 from config import Config
-from data.batches import count_tokens, prefix_at_split
+from data.batches import Batch, Batches, ahead, count_tokens
+from data.objective import Objective
 from data.packing import Row, validation_rows
 from data.prepare import Data
 from errors import UserError
-from scoring import Scorer
+from machine import Machine, seed_everything
+from model import GPT
 
 
 class Validation:
-    def __init__(self, data: Data, cfg: Config) -> None:
+    def __init__(self, data: Data, attention: Attention, cfg: Config, machine: Machine) -> None:
+        self.attention, self.cfg, self.machine = attention, cfg, machine
         self.corpus, self.byte_lengths = data.val, data.byte_lengths
         packed = validation_rows(data.val.bounds, cfg.block_size, cfg.eval_tokens)
         self.rows = list(packed)
@@ -28,14 +33,15 @@ class Validation:
     def __str__(self) -> str:
         return f"{count_tokens(self.rows):,} of {self.corpus.bounds[-1]:,} held-out tokens"
 
-    def evaluate(self, scorer: Scorer) -> dict[str, Any]:
+    def evaluate(self, model: GPT) -> dict[str, Any]:
         """The validation metrics, or none if a signal asked a rank to stop meanwhile."""
-        scorer.model.eval()
-        everything, suffix = self.totals(scorer, self.rows)
-        if scorer.reads_split:
-            _, suffix = self.totals(scorer, prefix_at_split(self.rows))
-        scorer.model.train()
-        if scorer.machine.highest(scorer.machine.stop_signal) != [0]:
+        seed_everything(0)
+        model.eval()
+        everything, suffix = self.totals(model, self.rows)
+        if rows := Objective.of(self.cfg).suffix_rows(self.rows):
+            _, suffix = self.totals(model, rows)
+        model.train()
+        if self.machine.agree(bool(self.machine.signal)):
             return {}
         nats, targets, text_bytes = suffix.sum(1)
         metrics = {"val_loss": nats / targets, "val_loss_all": everything[0] / everything[1]}
@@ -48,15 +54,24 @@ class Validation:
         }
         return metrics | {"val_loss_by_position": by_position}
 
+    def batches(self, rows: list[Row]) -> Iterator[Batch]:
+        n = max(self.cfg.global_batch_size, self.cfg.micro_batch_size * self.machine.world_size)
+        parts = (rows[i : i + n] for i in range(0, len(rows), n))
+        for batches in ahead(Batches(self.corpus, part, self.cfg, self.machine) for part in parts):
+            yield from batches
+
     @torch.no_grad()
-    def totals(self, scorer: Scorer, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+    def totals(self, model: GPT, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
         """Nats, targets and bytes: (3,) over all targets, and (3, buckets) over the suffixes."""
         everything, suffix = np.zeros(3), np.zeros((3, len(self.buckets)))
-        for batch in scorer.batches(self.corpus, rows):
-            if scorer.machine.stop_signal:
+        for batch in self.batches(rows):
+            if self.machine.signal:
                 break
-            scored = batch.targets >= 0
-            nats, targets = scorer(batch)[1].cpu()[scored].numpy(), batch.targets[scored].numpy()
+            attends = self.attention.plan(batch.layout)
+            with self.machine.autocast():
+                _, each = model(batch.inputs, batch.positions, attends, batch.targets)
+            scored = batch.targets.cpu() >= 0
+            nats, targets = each.cpu()[scored].numpy(), batch.targets.cpu()[scored].numpy()
             sizes = np.ones(len(nats))
             if self.byte_lengths is not None:
                 sizes = self.byte_lengths[targets].clip(min=1)  # end-of-text counts as a byte
@@ -66,5 +81,5 @@ class Validation:
             for total, column in zip(suffix, columns * batch.in_suffix[scored].numpy()):
                 total += np.bincount(bucket, column, len(self.buckets))
         for total in (everything, suffix):
-            scorer.machine.sum(torch.from_numpy(total))
+            self.machine.sum(torch.from_numpy(total))
         return everything, suffix

@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,22 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.amp import GradScaler
 
 import cli
+import engine
 import gpt2
 from attention import Attention, heads_first, plan_sdpa
 from bench.common import MASKS, last_line, peak_megabytes, race, script, write_shards
 from bench.kernels import plan_dense_sdpa
-from checkpoint import Progress
+from bench.peer import peer_step
 from config import Config
 from data import prepare
-from data.batches import count_tokens
+from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
 from machine import Machine
-from optim import Optimizer
+from optim import parameter_groups
 from origin import Origin
-from scoring import Scorer
-from train import train_step
+from train import backward, update
 
 SMALL = {"n_layer": 4, "n_head": 4, "n_embd": 256, "window": 128, "device": "cpu"}
 TOY = {"n_layer": 1, "n_head": 2, "n_embd": 32, "block_size": 64, "global_batch_size": 2}
@@ -52,13 +53,22 @@ class Training:
         if planner:
             attention.kernels = dict.fromkeys(attention.kernels, ("baseline", planner))
         self.corpus = prepare.load(self.cfg, origin.tokenizer).train
-        self.stream = TrainingRows(self.corpus.bounds, self.cfg.block_size, self.cfg.seed)
-        self.scorer, self.progress = Scorer(model, attention, self.cfg, machine), Progress()
-        self.optimizer = Optimizer(model, self.cfg, machine)
+        self.model, self.attention, self.machine, self.step = model, attention, machine, 0
+        if machine.compile:
+            model.compile(fullgraph=attention.traceable)
+        self.optimizer = engine.make_optimizer(parameter_groups(model, self.cfg))
+        self.scaler = GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+        self.steps = ahead(self.steps_over(self.corpus.bounds))
+
+    def steps_over(self, bounds: np.ndarray) -> Iterator:
+        stream = TrainingRows(bounds, self.cfg.block_size, self.cfg.seed)
+        return training_steps(self.corpus, stream, self.cfg, self.machine)
 
     def __call__(self, steps: int = 1) -> None:
-        for _ in range(steps):
-            train_step(self.scorer, self.optimizer, self.corpus, self.stream, self.progress)
+        for batches, _ in islice(self.steps, steps):
+            backward(self.model, self.attention, self.scaler, batches)
+            update(self.model, self.optimizer, self.scaler, self.cfg, self.step)
+            self.step, self.tokens = self.step + 1, batches.source_tokens
 
 
 def transformers_step(settings: dict[str, Any]) -> Callable[[], None]:
@@ -120,7 +130,7 @@ def scaling(folder: Path, toy: bool) -> None:
     jobs = {}
     for size in [512, 1024] if toy else [4096, 8192, 16384, 32768]:
         jobs[str(size)] = job = Training(settings | {"global_batch_size": 1, "block_size": size})
-        job.stream = TrainingRows(np.arange(0, 2**21, 512), size, seed=0)
+        job.steps = job.steps_over(np.arange(0, 2**21, 512))
     for size, s in race(jobs, 3).items():
         print(f"row {size:>5}, documents of 512: {s:.2f} s, {1e6 * s / int(size):.0f} us per token")
 
@@ -130,11 +140,11 @@ def overhead(folder: Path, toy: bool) -> None:
     for label, settings in (("demo", {"device": "cpu"}), ("4 layers of 256, row 4096", small)):
         for name in MASKS:
             job = Training((small | TOY if toy else settings) | {"mask": name})
-            stream = TrainingRows(job.corpus.bounds, job.cfg.block_size, job.cfg.seed)
+            steps = job.steps_over(job.corpus.bounds)
 
-            def feed(job: Training = job, stream: TrainingRows = stream) -> None:
-                for batch in job.scorer.batches(job.corpus, stream.take(job.cfg.global_batch_size)):
-                    job.scorer.attention.plan(batch.layout)
+            def feed(job: Training = job, steps: Iterator = steps) -> None:
+                for batch in next(steps)[0]:
+                    job.attention.plan(batch.layout)
 
             s = race({"step": job, "feed": feed}, 2 if toy else 15)
             print(
@@ -143,25 +153,26 @@ def overhead(folder: Path, toy: bool) -> None:
 
     wide = {"block_size": 1024, "global_batch_size": 512, "micro_batch_size": 32}
     job = Training(TOY | wide | synthetic(folder, "gpt2", 690) | {"device": "cpu"})
-    rows = 32 if toy else 8192  # enough to pack several buffers
-    s = race({"load": lambda: list(job.scorer.batches(job.corpus, job.stream.take(rows)))}, 3)
+    rows = 512 if toy else 8192  # enough to pack several buffers
+    steps = job.steps_over(job.corpus.bounds)
+    s = race({"load": lambda: [list(batches) for batches, _ in islice(steps, rows // 512)]}, 3)
     print(f"the loader alone, FineWeb's lengths: {rows * 1024 / s['load'] / 1e6:.1f}M tokens/s")
 
 
 def prefixes_job(settings: dict[str, Any], stride: int) -> Callable[[], None]:
     """One document's gradient. Stride 0 is the naive way: a padded, unmasked copy per prefix."""
     job = Training(settings | {"mask": "every_prefix", "stride": stride or 1})
-    n, model = job.cfg.block_size, job.scorer.model
+    n, model = job.cfg.block_size, job.model
 
     def packed() -> None:
-        for batch in job.scorer.batches(job.corpus, [[Piece(0, n, 1)]]):
-            job.scorer(batch)[0].backward()
+        batches = Batches(job.corpus, [[Piece(0, n, 1)]], job.cfg, job.machine)
+        backward(model, job.attention, job.scaler, batches)
 
     def naive() -> None:
         tokens, index = torch.from_numpy(job.corpus.take(np.arange(n + 1))), torch.arange(n)
         real = (index <= index[:, None])[:, None, None]
         attend = partial(heads_first, F.scaled_dot_product_attention, attn_mask=real)
-        states = model(tokens[:-1].expand(n, n), index[None], [attend] * job.cfg.n_layer)
+        states = model.states(tokens[:-1].expand(n, n), index[None], [attend] * job.cfg.n_layer)
         F.cross_entropy(model.logits(states[index, index]), tokens[1:], reduction="sum").backward()
 
     return packed if stride else naive
@@ -223,11 +234,17 @@ def model_124m(folder: Path, toy: bool, config: str) -> dict[str, Any]:
 def throughput(folder: Path, toy: bool) -> None:
     settings = model_124m(folder, toy, "124m.yaml")
     settings |= {"max_iters": 2 if toy else 10, "log_interval": 5, "eval_tokens": 1024}
+    rates, cfg = {}, Config(**settings)
     for name in MASKS:
         script("train.py", **settings | {"mask": name, "out_dir": folder / name})
         line = last_line(folder / name)
-        mfu = f", MFU {line['mfu']:.1%}" if "mfu" in line else ""
-        print(f"124M at 1,024 through train.py, {name}: {line['tokens_per_s']:,.0f} tokens/s{mfu}")
+        rates[name], mfu = line["tokens_per_s"], f", MFU {line['mfu']:.1%}" if "mfu" in line else ""
+        print(
+            f"124M at 1,024 through train.py, {name}: {rates[name]:,.0f} tokens/s{mfu}, "
+            f"{rates[name] / rates['causal']:.2f}x causal"
+        )
+    peer = cfg.global_batch_size * cfg.block_size / race({"peer": peer_step(cfg)}, 3)["peer"]
+    print(f"nanoGPT's recipe: {peer:,.0f} tokens/s; causal is {rates['causal'] / peer:.2f}x that")
 
 
 def long_context(folder: Path, toy: bool) -> None:
@@ -236,7 +253,7 @@ def long_context(folder: Path, toy: bool) -> None:
         masked = settings | {"mask": name}
         ours = Training(masked)
         s = race({"ours": ours, "dense": Training(masked, plan_dense_sdpa)}, 1 if toy else 3)
-        rate = count_tokens(ours.stream.take(ours.cfg.global_batch_size)) / s["ours"]
+        rate = ours.tokens / s["ours"]
         print(
             f"124M at 8,192, {name}: {rate:,.0f} tokens/s, {s['dense'] / s['ours']:.2f}x dense SDPA"
         )

@@ -4,6 +4,7 @@ tokenizer: gpt2
 n_layer: 12
 n_head: 6
 n_embd: 768
+embedding_norm: true
 block_size: 1024
 window: 256
 global_batch_size: 512

@@ -3,6 +3,7 @@ tokenizer: gpt2
 n_layer: 12
 n_head: 6
 n_embd: 768
+embedding_norm: true
 block_size: 8192
 window: 1024
 global_batch_size: 64

@@ -1,10 +1,12 @@
 """Oracles that share no code with the product, and ways to run it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -91,7 +93,7 @@ def random_model(vocab_size=257, **settings):
 def logits_of(model, tokens, rows):
     layout, cfg = layout_of(rows), model.cfg
     positions = layout.position if cfg.document_mask else torch.arange(tokens.shape[1])[None]
-    return model.logits(model(tokens, positions, Attention(cfg, Machine(cfg)).plan(layout)))
+    return model.logits(model.states(tokens, positions, Attention(cfg, Machine(cfg)).plan(layout)))
 
 
 def run(settings, out_dir, **more):
@@ -131,3 +133,25 @@ def assert_same_run(a, b, tolerance=0.0):
     torch.testing.assert_close(tensors(a), tensors(b), atol=tolerance, rtol=tolerance)
     for x, y in zip(lines(a), lines(b), strict=True):
         torch.testing.assert_close(x, y, atol=tolerance, rtol=tolerance)
+
+
+def edited_copy(*edits, folder="source"):
+    """A copy of the product with each (file, old text, new text) applied, as a user would."""
+    if not Path(folder).exists():
+        ignored = shutil.ignore_patterns(".*", "out", "tests", "docs", "build", "*.egg-info")
+        shutil.copytree(ROOT, folder, ignore=ignored)
+    for file, old, new in edits:
+        text = Path(folder, file).read_text()
+        assert text.count(old) == 1, (file, old)
+        Path(folder, file).write_text(text.replace(old, new))
+    return Path(folder).resolve()
+
+
+def write_shards(folder):
+    """nanoGPT's two files, with a few of GPT-2's ids in short documents."""
+    Path(folder).mkdir()
+    for side, count in (("train", 3000), ("val", 100)):
+        np.random.default_rng(count).integers(50240, 50257, count, "u2").tofile(
+            f"{folder}/{side}.bin"
+        )
+    return folder

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import (
     RULES,
     assert_computes,
@@ -20,6 +21,7 @@ from helpers import (
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
 
+import card
 from analysis import layer_masks
 from attention import Attention, plan_flex
 from check import check
@@ -107,32 +109,109 @@ def test_flex_block_lists_match_the_dense_mask(name, document_mask):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"mask": "window,causal"}, {"mask": "prefix,sinks"}, {"document_mask": False}]
+    "settings",
+    [
+        {"mask": "window,causal"},
+        {"mask": "prefix,sinks"},
+        {"document_mask": False},
+        {"attention": "tiled"},
+    ],
+    ids=["varlen", "flex", "sdpa", "tiled"],
 )
-def test_the_model_is_one_graph_for_twenty_different_batches(settings):
-    attention, cfg, machine = on_ampere(n_layer=2, block_size=64, **settings)
+def test_no_kernel_recompiles_over_fifty_different_batches(settings):
+    size = 300 if "attention" in settings else 64  # long enough for the number of tiles to vary
+    attention, cfg, machine = on_ampere(n_layer=2, block_size=size, compile=True, **settings)
     model, rng = random_model().train(), random.Random(0)
-    counter = CompileCounterWithBackend("aot_eager")
-    loss = torch.compile(model.loss, backend=counter, fullgraph=True)
-    for _ in range(20):
-        layout, tokens = layout_of(random_rows(rng, 2, 64)), torch.randint(257, (2, 64))
+    counter, graphs = CompileCounterWithBackend("aot_eager"), []
+    compiled = torch.compile(model, backend=counter, fullgraph=attention.traceable)
+    for i in range(50):
+        layout, tokens = layout_of(random_rows(rng, 2, size)), torch.randint(257, (2, size))
         arguments = tokens, layout.position, attention.plan(layout), tokens.flip(1)
         with machine.autocast():
-            total, expected = loss(*arguments)[0], model.loss(*arguments)[0]
-        total.backward()
-        assert total.item() == pytest.approx(expected.item(), rel=1e-2)
-    assert counter.frame_count == 1
+            total = compiled(*arguments)[0]
+            if i % 25 == 0:
+                assert total.item() == pytest.approx(model(*arguments)[0].item(), rel=1e-2)
+                total.backward()
+        graphs.append(counter.frame_count)
+    assert graphs[-1] == graphs[0] and (graphs[0] == 1 or not attention.traceable)
+
+
+def test_tiles_are_not_given_to_cudnn(monkeypatch):
+    allowed, sdpa = [], F.scaled_dot_product_attention
+
+    def spy(*args, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    logits_of(random_model(), torch.randint(257, (1, 20)), [[(20, 1)]])
+    assert allowed == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_driver_or_card_that_is_too_old_names_the_build_to_install(monkeypatch):
+    def old_driver(device):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). See")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    for capability, cause in ((old_driver, "driver.*too old"), (lambda _: (7, 0), "sm_70.*sm_75")):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
+        with pytest.raises(UserError, match=f"{cause}.*cu126.*--device=cpu"):
+            Machine(Config())
+
+
+@pytest.mark.parametrize(
+    ("generation", "installed", "used"),
+    [
+        (9, "FA3 FA4", "FA3"),
+        (9, "FA4", "FA4"),
+        (10, "FA3 FA4", "FA4"),
+        (8, "FA3", "FA2"),
+        (9, "", "FA2"),
+    ],
+)
+def test_the_newest_flash_kernel_that_is_installed_and_fits_is_used(
+    generation, installed, used, monkeypatch
+):
+    def activate(name):
+        if name not in installed:
+            raise ModuleNotFoundError(name)
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
+    if installed:  # else torch's own function, which finds neither package
+        monkeypatch.setattr(torch.nn.attention, "activate_flash_attention_impl", activate)
+    elif torch.cuda.is_available():
+        pytest.skip("either may be installed here")
+    assert card.use_newest_flash() == used
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mask", ["prefix", "window,causal"])
+def test_the_compiled_loss_and_gradient_equal_the_eager_ones(mask, device):
+    """On random weights, where a wrong kernel shows; a new model ignores its attention."""
+    attention, _, machine = on_ampere(device, mask=mask, n_layer=2, window=9, block_size=256)
+    model, layout = random_model().to(device), layout_of(random_rows(random.Random(1), 2, 256))
+    tokens = torch.randint(257, (2, 256), device=device)
+    arguments = tokens, layout.position.to(device), attention.plan(layout), tokens.flip(1)
+    backend, results = "inductor" if device == "cuda" else "aot_eager", []
+    for function in (model, torch.compile(model, backend=backend, fullgraph=True)):
+        with machine.autocast():
+            total, each = function(*arguments)
+        results.append((each, *torch.autograd.grad(total, list(model.parameters()))))
+    assert (results[0][0] - results[1][0]).abs().max() < 0.15
+    for eager, compiled in zip(*results):
+        assert (eager - compiled).norm() < 0.05 * eager.norm()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings", [{"mask": "window,causal"}, {"mask": "prefix"}, {"dtype": "float16"}]
-)
+@pytest.mark.parametrize("settings", [{"mask": "window,prefix"}, {"dtype": "float16"}])
 def test_compiled_training_follows_the_cpu(tiny, settings):
     settings = tiny | {"block_size": 128} | settings
     cpu, gpu = run(settings, "cpu", dtype="auto"), run(settings, "gpu", device="cuda")
-    assert lines(gpu)[-1]["val_loss"] == pytest.approx(lines(cpu)[-1]["val_loss"], abs=0.5)
-    assert lines(gpu)[-1]["val_loss"] < 5
+    for ours, expected in zip(lines(gpu), lines(cpu), strict=True):
+        assert ours["train_loss"] == pytest.approx(expected["train_loss"], abs=0.03)
+    assert lines(gpu)[-1]["val_loss"] == pytest.approx(lines(cpu)[-1]["val_loss"], abs=0.03)
     run(settings, "gpu", dtype="auto", max_iters=8)  # from compiled on GPU to eager on CPU
     run(settings, "cpu", device="cuda", max_iters=8)
     assert lines(gpu)[-1]["step"] == lines(cpu)[-1]["step"] == 8

@@ -7,8 +7,6 @@ from helpers import RULES, attention_by_formula, logits_of, random_model, random
 
 import gpt2
 import ops
-from machine import Machine
-from optim import Optimizer, rate_factor
 
 ARCHITECTURES = [{}, {"n_kv_head": 1}, gpt2.SWITCHES]
 
@@ -58,67 +56,55 @@ def test_each_mask_changes_the_output():
     assert len(outputs) == 6
 
 
-@pytest.mark.parametrize("switches", ARCHITECTURES)
-@pytest.mark.parametrize("vocab_size", [257, 5001])
-def test_the_cpu_shortcuts_equal_the_formulas(switches, vocab_size, monkeypatch):
-    model = random_model(vocab_size, n_embd=128, **switches)
-    tokens, positions = torch.randint(vocab_size, (4, 300)), torch.arange(300)[None]
-    targets = tokens.roll(1).masked_fill(torch.rand(4, 300) < 0.4, ops.IGNORE)
+def by_formula(model, tokens, targets):
+    """The default model written out on its weights, in float64 and with RoPE as complex numbers."""
+    w, D = {name: p.double() for name, p in model.named_parameters()}, model.cfg.head_dim
+    rates = 10000.0 ** (-2 * torch.arange(D // 2).double() / D)
+    turn = torch.exp(1j * torch.arange(tokens.shape[1])[:, None, None] * rates)
 
-    def results():
-        total, each = model.loss(tokens, positions, [attention_by_formula] * 2, targets)
-        return total / 700, each, gradients(model, total / 700)
+    def norm(x, name):
+        return F.rms_norm(x, x.shape[-1:], w[f"{name}.weight"], 1e-6)
 
-    fast = results()
-    monkeypatch.setattr(ops, "shortcut", lambda _: False)
-    torch.testing.assert_close(fast, results(), atol=2e-5, rtol=1e-3)
+    def rope(x):
+        z = torch.complex(x[..., : D // 2], x[..., D // 2 :]) * turn
+        return torch.cat([z.real, z.imag], -1)
+
+    x = w["token_embedding"][tokens]
+    for b in ("blocks.0", "blocks.1"):
+        qkv = norm(x, f"{b}.attn_norm") @ w[f"{b}.attn.qkv.weight"].T
+        q, k, v = qkv.unflatten(-1, (3, -1, D)).unbind(2)
+        q, k = rope(norm(q, f"{b}.attn.q_norm")), rope(norm(k, f"{b}.attn.k_norm"))
+        x = x + attention_by_formula(q, k, v).flatten(2) @ w[f"{b}.attn.out.weight"].T
+        hidden = norm(x, f"{b}.mlp_norm") @ w[f"{b}.mlp.up.weight"].T
+        x = x + hidden.clamp(min=0) ** 2 @ w[f"{b}.mlp.out.weight"].T
+    return F.cross_entropy((norm(x, "norm") @ w["head"].T).mT, targets, reduction="none")
 
 
-def test_bfloat16_keeps_the_loss_of_logits_that_lie_far_from_zero():
-    x, head = 1 + torch.randn(1, 50, 32) / 4, torch.randn(300, 32) / 4 - 4
-    targets = torch.randint(300, (1, 50))
+@pytest.mark.parametrize("path", ["whole", "in chunks", "padded"])
+def test_every_way_to_the_loss_equals_the_formulas(path, monkeypatch):
+    vocab_size = 257 if path == "whole" else 5001
+    if path == "padded":
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    model = random_model(vocab_size, n_embd=128)
+    tokens, positions = torch.randint(vocab_size, (4, 200)), torch.arange(200)[None]
+    targets = tokens.roll(1).masked_fill(torch.rand(4, 200) < 0.4, ops.IGNORE)
+    total, each = model(tokens, positions, [attention_by_formula] * 2, targets)
+    expected = by_formula(model, tokens, targets)
+    torch.testing.assert_close(each, expected.float(), atol=1e-4, rtol=1e-4)
+    grads = (gradients(model, x / 500) for x in (total, expected.sum()))
+    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-3)
+
+
+def test_bfloat16_keeps_logits_that_lie_far_from_zero():
+    x, head = 1 + torch.randn(50, 32) / 4, torch.randn(300, 32) / 4 - 4
     with torch.autocast("cpu", torch.bfloat16):
-        each = ops.cross_entropy(x, head, targets)[1]
-    expected = F.cross_entropy((x @ head.T)[0], targets[0], reduction="none")
-    torch.testing.assert_close(each[0], expected, atol=0.05, rtol=0)
+        logits = ops.unembed(x, head)
+    torch.testing.assert_close(logits, x @ head.T, atol=0.05, rtol=0)
 
 
-def test_a_micro_batch_without_targets_adds_zero():
-    model, tokens = random_model(), torch.randint(257, (1, 8))
+@pytest.mark.parametrize("vocab_size", [257, 5001])
+def test_a_micro_batch_without_targets_adds_zero(vocab_size):
+    model, tokens = random_model(vocab_size), torch.randint(257, (1, 8))
     nothing = torch.full_like(tokens, ops.IGNORE)
-    total, _ = model.loss(tokens, torch.arange(8)[None], [attention_by_formula] * 2, nothing)
+    total, _ = model(tokens, torch.arange(8)[None], [attention_by_formula] * 2, nothing)
     assert total == 0 and not any(grad.any() for grad in gradients(model, total))
-
-
-@pytest.mark.parametrize("kind", ["muon", "adamw"])
-def test_the_optimiser_follows_torchs(kind):
-    settings = {"optimizer": kind, "weight_decay": 0.1, "decay_fraction": 0, "grad_clip": 20.0}
-    ours, theirs = random_model(**settings), random_model()
-    theirs.load_state_dict(ours.state_dict())
-    cfg, start = ours.cfg, [p.detach().clone() for p in ours.parameters()]
-    matrices = [p for p in theirs.blocks.parameters() if p.ndim == 2]
-    rest = [theirs.head, *(p for p in theirs.parameters() if p.ndim == 1)]
-    adam = {"lr": cfg.learning_rate, "betas": (cfg.beta1, cfg.beta2), "weight_decay": 0}
-    embedding = adam | ({"lr": cfg.embedding_lr} if kind == "muon" else {})
-    oracles = [
-        torch.optim.AdamW(rest, **adam),
-        torch.optim.AdamW([theirs.token_embedding], **embedding),
-        torch.optim.Muon(matrices, cfg.muon_lr, 0.1, cfg.muon_momentum)
-        if kind == "muon"
-        else torch.optim.AdamW(matrices, **adam | {"weight_decay": 0.1}),
-    ]
-    optimizer = Optimizer(ours, cfg, Machine(cfg))
-    for step in range(4):
-        for a, b in zip(ours.parameters(), theirs.parameters()):
-            b.grad = a.grad.normal_(std=0.05 * (step + 1)).clone()
-        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 20.0)
-        assert optimizer.step(step).item() == pytest.approx(norm.item(), rel=1e-4)
-        for oracle in oracles:
-            oracle.step()
-    for a, b, old in zip(ours.parameters(), theirs.parameters(), start):
-        assert (a - b).norm() < 0.04 * (b - old).norm()  # torch's Muon rounds to bfloat16
-
-
-def test_the_rate_rises_holds_and_falls():
-    cfg = random_model(max_iters=10, warmup_iters=1, decay_fraction=0.4).cfg
-    assert [rate_factor(cfg, step) for step in range(10)] == [0.5, *[1] * 6, 0.75, 0.5, 0.25]

@@ -1,11 +1,14 @@
 from collections import Counter
 
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from config import Config
 from data import packing
-from data.batches import collate, every_prefix, prefix_at_split
+from data.batches import collate
+from data.objective import Objective, prefix_at_split
 from data.packing import Piece, TrainingRows, validation_rows
 from ops import IGNORE
 
@@ -66,25 +69,26 @@ def test_rows_are_nearly_full():
     assert lengths.sum() / (1024 * len(rows)) > 0.995
 
 
-class Stream:
+def collated(rows):
     """Two documents, "abc" and "de", with 0 as end-of-text."""
-
-    take = np.array([0, 1, 2, 3, 0, 4, 5, 0]).take
+    return collate(
+        np.array([0, 1, 2, 3, 0, 4, 5, 0]), rows, Config(block_size=9), torch.device("cpu")
+    )
 
 
 def test_a_document_ends_by_predicting_end_of_text_and_padding_predicts_nothing():
     rows = [[Piece(4, 3, split=2), Piece(0, 4, split=3)]]
-    batch = collate(Stream, rows, 9)
+    batch = collated(rows)
     assert batch.inputs[0, :7].tolist() == [0, 4, 5, 0, 1, 2, 3]
     assert batch.targets[0].tolist() == [4, 5, 0, 1, 2, 3, 0, IGNORE, IGNORE]
     assert batch.layout.position[0].tolist() == [0, 1, 2, 0, 1, 2, 3, 0, 1]
-    suffix = collate(Stream, prefix_at_split(rows), 9).targets
+    suffix = collated(prefix_at_split(rows)).targets
     assert suffix[0].tolist() == [IGNORE, 5, 0, IGNORE, IGNORE, 3, 0, IGNORE, IGNORE]
     assert ((suffix != IGNORE) == batch.in_suffix).all()
 
 
 def test_every_prefix_scores_each_target_once():
     for stride in (1, 3, 20):
-        rows = every_prefix([[Piece(0, 10, 1), Piece(10, 1, 1)]], stride, 16)
+        rows = Objective(False, False, stride).copied([[Piece(0, 10, 1), Piece(10, 1, 1)]], 16)
         scored = [p.start + q for row in rows for p in row for q in range(p.prefix - 1, p.length)]
         assert sorted(scored) == list(range(11))

@@ -19,9 +19,9 @@ from helpers import ROOT, assert_same_run, command, flags, lines, run, shell, te
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-import scoring
 from errors import UserError
 from machine import naming_memory
+from model import GPT
 from sample import sample
 from train import train
 
@@ -84,20 +84,20 @@ def test_a_signal_saves_the_step_and_a_second_process_is_refused(long, number):
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
         assert process.wait(30) == 128 + number
-    assert tensors("run")["optimizer.updates"] == lines("run")[-1]["step"] < 120
+    assert tensors("run")["optimizer.head.step"] == lines("run")[-1]["step"] < 120
     assert_same_run(run(long, "run"), run(long, "whole"))
 
 
 def test_a_signal_during_evaluation_loses_neither_the_step_nor_the_evaluation(tiny, monkeypatch):
-    score = scoring.Scorer.__call__
+    forward = GPT.forward
 
-    def interrupted(self, batch):
-        if not self.model.training:
+    def interrupted(self, *batch):
+        if not self.training:
             signal.raise_signal(signal.SIGTERM)
-        return score(self, batch)
+        return forward(self, *batch)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(scoring.Scorer, "__call__", interrupted)
+        patch.setattr(GPT, "forward", interrupted)
         run(tiny, "run")
     assert lines("run")[-1]["step"] == 3 and "val_loss" not in lines("run")[-1]
     assert_same_run(run(tiny, "run"), run(tiny, "whole"))
@@ -114,7 +114,7 @@ def test_torchrun_stops_all_ranks_together_and_one_process_goes_on(tiny):
         wait_for(lambda: logged("run") > 3, process)
         process.terminate()
         process.wait(25)
-    assert tensors("run")["optimizer.updates"] == lines("run")[-1]["step"] < 60
+    assert tensors("run")["optimizer.head.step"] == lines("run")[-1]["step"] < 60
     assert_same_run(run(settings, "run", micro_batch_size=2), run(settings, "one"), tolerance=2e-3)
 
 
@@ -182,8 +182,8 @@ def test_checkpoints_are_also_written_by_time_and_the_best_weights_are_kept(tiny
 
 @pytest.mark.parametrize("log_interval", [1, 100])
 def test_divergence_stops_the_run_and_keeps_the_good_checkpoint(tiny, log_interval, monkeypatch):
-    before, score = tensors(run(tiny, "run")), scoring.Scorer.__call__
-    monkeypatch.setattr(scoring.Scorer, "__call__", lambda *a: (score(*a)[0] * torch.inf, None))
+    before, score = tensors(run(tiny, "run")), GPT.loss
+    monkeypatch.setattr(GPT, "loss", lambda *a: score(*a) * torch.inf)
     with pytest.raises(UserError, match="diverged"):
         run(tiny, "run", max_iters=20, checkpoint_interval=1, log_interval=log_interval)
     torch.testing.assert_close(tensors("run"), before, atol=0, rtol=0)
@@ -213,8 +213,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
 def test_a_truncated_or_newer_checkpoint_gives_a_clear_message(tiny):
     path = run(tiny, "run") / "checkpoint.safetensors"
     header = json.loads(safe_open(path, "pt").metadata()["nanomask"])
-    save_file(tensors("run"), path, {"nanomask": json.dumps(header | {"format": 2})})
-    with pytest.raises(UserError, match="has format 2.*upgrade nanomask"):
+    save_file(tensors("run"), path, {"nanomask": json.dumps(header | {"format": 99})})
+    with pytest.raises(UserError, match="has format 99.*upgrade nanomask"):
         run(tiny, "run")
     os.truncate(path, path.stat().st_size - 1)
     assert "truncated" in shell("sample.py", init_from="run", ok=False).stderr

@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -19,29 +20,30 @@ from helpers import (
     random_model,
     run,
     shell,
-    tensors,
+    write_shards,
 )
 
 import cli
 from attention import Attention
 from config import Config
-from data.batches import prefix_at_split
+from data.batches import Batches, ahead
+from data.objective import Objective
 from data.packing import TrainingRows
 from data.prepare import load
 from data.tokenizer import Tokenizer
 from errors import UserError
 from machine import Machine
-from scoring import Scorer
 from train import train
 from validation import Validation
 
 
-def scored(tiny, **settings):
+def scored(tiny, rank=0, ranks=1, **settings):
     torch.manual_seed(0)
     model = random_model(**tiny | settings)
     cfg, machine = model.cfg, Machine(model.cfg)
+    machine.rank, machine.world_size = rank, ranks
     data = load(cfg, Tokenizer("bytes"))
-    return Scorer(model, Attention(cfg, machine), cfg, machine), data, Validation(data, cfg)
+    return model, data, Validation(data, Attention(cfg, machine), cfg, machine)
 
 
 def tokens_of(corpus, piece):
@@ -55,23 +57,58 @@ def test_training_lowers_the_loss_and_logs_it(tiny):
     assert log[0]["train_loss"] == pytest.approx(math.log(257)) and log[-1]["val_loss"] < 1.5
 
 
-@pytest.mark.parametrize("mask", ["causal", "prefix", "every_prefix"])
-def test_ranks_with_accumulation_give_the_weights_of_one_process(tiny, mask):
-    settings = tiny | {"mask": mask, "global_batch_size": 1 if mask == "causal" else 5}
-    shell("train.py", ranks=2, out_dir="two", micro_batch_size=2, **settings)
-    assert_same_run("two", run(settings, "one"), tolerance=1e-3)
+@pytest.mark.parametrize(
+    ("ranks", "mask", "rows"),
+    [(2, "causal", 1), (3, "prefix", 7), (2, "every_prefix", 5), (3, "every_prefix", 2)],
+)
+def test_ranks_with_unequal_work_or_none_give_the_weights_of_one_process(tiny, ranks, mask, rows):
+    settings = tiny | {"mask": mask, "global_batch_size": rows}
+    shell("train.py", ranks=ranks, out_dir="many", micro_batch_size=2, **settings)
+    assert_same_run("many", run(settings, "one"), tolerance=1e-3)
+
+
+def test_three_ranks_resume_to_the_bit_with_the_loss_in_chunks(tiny):
+    settings = tiny | {"tokenizer": "gpt2", "n_embd": 8, "mask": "prefix", "decay_fraction": 0}
+    settings |= {"data": write_shards("shards"), "global_batch_size": 4, "eval_interval": 2}
+    for out_dir, steps in (("parts", 2), ("parts", 4), ("whole", 4)):
+        shell("train.py", ranks=3, out_dir=out_dir, **settings | {"max_iters": steps})
+    assert_same_run("parts", "whole")
+
+
+def test_the_next_step_is_read_while_this_one_runs():
+    made, items = threading.Semaphore(0), []
+    for item in ahead(made.release() or i for i in range(1, 4)):
+        items.append(item)
+        if item == 1:
+            assert made.acquire(timeout=10) and made.acquire(timeout=10)
+    assert items == [1, 2, 3]
+
+
+def test_mfu_counts_the_matrices_and_the_visible_pairs(tiny, monkeypatch):
+    class Card(Machine):
+        def __init__(self, cfg):
+            super().__init__(cfg)
+            self.peak_flops = 1e9
+
+    monkeypatch.setattr("train.Machine", Card)
+    log = run(tiny, "run", mask="window,causal", max_iters=1) / "metrics.jsonl"
+    line, data = json.loads(log.read_text()), scored(tiny)[1]
+    pieces = [p for row in TrainingRows(data.train.bounds, 48, 1337).take(5) for p in row]
+    pairs = sum(min(q + 1, 5) + q + 1 for piece in pieces for q in range(piece.length))
+    flops = 6 * (2 * 12 * 32**2 + 257 * 32) * line["tokens"] + 12 * 32 * pairs
+    assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)
 
 
 @pytest.mark.parametrize("mask", ["causal", "prefix"])
 def test_validation_equals_a_loop_over_pieces(tiny, mask):
-    scorer, data, validation = scored(tiny, mask=mask)
+    model, data, validation = scored(tiny, mask=mask)
     everything, suffixes = [], []
     for piece in (piece for row in validation.rows for piece in row):
         tokens = tokens_of(data.val, piece)
         for P, losses in ((1, everything), (piece.split, suffixes)):
-            logits = logits_of(scorer.model, tokens[None, :-1], [[(piece.length, P)]])[0]
+            logits = logits_of(model, tokens[None, :-1], [[(piece.length, P)]])[0]
             losses += F.cross_entropy(logits, tokens[1:], reduction="none")[P - 1 :].tolist()
-    metrics = validation.evaluate(scorer)
+    metrics = validation.evaluate(model)
     assert len(everything) == data.val.bounds[-1]
     assert metrics["val_loss_all"] == pytest.approx(sum(everything) / len(everything), rel=1e-5)
     assert metrics["val_loss"] == pytest.approx(sum(suffixes) / len(suffixes), rel=1e-5)
@@ -80,12 +117,11 @@ def test_validation_equals_a_loop_over_pieces(tiny, mask):
 
 def test_the_scored_targets_are_the_same_for_every_mask_batch_size_and_number_of_ranks(tiny):
     def targets(ranks=1, **settings):
-        scorer, data, validation = scored(tiny, **settings)
-        rows = prefix_at_split(validation.rows) if scorer.reads_split else validation.rows
         found = []
         for rank in range(ranks):
-            scorer.machine.rank, scorer.machine.world_size = rank, ranks
-            for batch in scorer.batches(data.val, rows):
+            model, _, validation = scored(tiny, rank, ranks, **settings)
+            rows = Objective.of(model.cfg).suffix_rows(validation.rows) or validation.rows
+            for batch in validation.batches(rows):
                 columns = batch.inputs, batch.targets, batch.layout.position
                 found += torch.stack(columns, -1)[batch.in_suffix].tolist()
         return sorted(found), validation.fingerprint
@@ -113,14 +149,17 @@ def test_the_control_trains_on_the_prefix_arms_targets(tiny):
 
 
 def test_every_prefix_equals_a_loop_of_unmasked_passes(tiny):
-    scorer, data, _ = scored(tiny, mask="every_prefix", stride=1)
-    model, rows = scorer.model, TrainingRows(data.train.bounds, 48, seed=0).take(2)
-    batches = list(scorer.batches(data.train, rows))
+    model, data, validation = scored(tiny, mask="every_prefix", stride=1)
+    rows = TrainingRows(data.train.bounds, 48, seed=0).take(2)
+    batches = list(Batches(data.train, rows, model.cfg, validation.machine))
     assert len(batches) > 1 and max(len(batch.inputs) for batch in batches) == 8
-    packed, looped = sum(scorer(batch)[0] for batch in batches), 0
+    plan, looped = validation.attention.plan, 0
+    packed = sum(model(b.inputs, b.positions, plan(b.layout), b.targets)[0] for b in batches)
     for tokens in (tokens_of(data.train, piece) for row in rows for piece in row):
         for n in range(1, len(tokens)):
-            states = model(tokens[None, :n], torch.arange(n)[None], [attention_by_formula] * 2)
+            states = model.states(
+                tokens[None, :n], torch.arange(n)[None], [attention_by_formula] * 2
+            )
             looped += F.cross_entropy(model.logits(states[0, -1]), tokens[n])
     results = [(x, *torch.autograd.grad(x, list(model.parameters()))) for x in (packed, looped)]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
@@ -135,14 +174,6 @@ def test_no_arm_gets_under_the_entropy_of_random_text(tiny, arm):
     settings = tiny | cli.Parser(None, cli.TRAIN_KEYS).settings([str(arm)])
     last = lines(run(settings, "run", data="noise.txt", max_iters=60, eval_interval=0))[-1]
     assert math.log(4) - 0.005 < min(last["val_loss"], last["val_loss_all"]) < math.log(4) + 0.1
-
-
-def test_float16_skips_steps_that_overflow_and_still_learns(tiny):
-    log = lines(run(tiny, "run", dtype="float16", max_iters=20))
-    assert log[-1]["val_loss"] == pytest.approx(
-        lines(run(tiny, "b", max_iters=20))[-1]["val_loss"], abs=0.3
-    )
-    assert 1 < tensors("run")["optimizer.loss_scale"] <= 2**16
 
 
 def test_a_run_is_scored_under_another_mask_and_left_as_it_was(tiny):

@@ -49,6 +49,7 @@ def our_logits(source, tokens, **settings):
         {},
         {"mask": "window", "n_kv_head": 1},
         {"mask": "window,causal", "tie_embeddings": True},
+        {"embedding_norm": True, "tie_embeddings": True},
         gpt2.SWITCHES,
     ],
 )
