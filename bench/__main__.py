@@ -38,13 +38,16 @@ parser.add_argument(
     "--suite", choices=SUITES, default="gpu" if torch.cuda.is_available() else "cpu"
 )
 parser.add_argument("--toy", action="store_true", help="tiny sizes, which only show that it runs")
+parser.add_argument("--bare", action="store_true", help="print the results without headings")
 args = parser.parse_args()
 if unknown := set(args.jobs) - SUITES[args.suite].keys():
     parser.error(f"the {args.suite} suite has no job {min(unknown)}")
 machine = Machine(Config(device="cpu" if args.suite == "cpu" else "auto"))
-print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {machine}")
+if not args.bare:
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {machine}")
 with tempfile.TemporaryDirectory() as folder:
     os.environ["NANOMASK_CACHE"] = str(Path(folder, "cache"))
     for name in args.jobs or SUITES[args.suite]:
-        print(f"\n== {name} ==", flush=True)
+        if not args.bare:
+            print(f"\n== {name} ==", flush=True)
         SUITES[args.suite][name](Path(folder), args.toy)

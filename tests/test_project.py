@@ -35,10 +35,21 @@ def test_the_installed_command_compares_from_any_folder(tiny):
     ("arguments", "expected"),
     [
         (["bench", "--suite=cpu"], ["x dense", "x transformers", "stride 16", "resident MB"]),
-        (["bench", "--suite=gpu"], ["auto (prefix on", "through train.py", "x dense SDPA"]),
         (["bench.prepare", "--only=opening"], ["second time"]),
     ],
 )
 def test_the_benchmarks_run_at_toy_size(arguments, expected):
     out = python("-m", *arguments, "--toy", cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert all(text in out for text in expected)
+
+
+def test_the_check_for_a_new_card_runs_at_toy_size_and_a_cut_off_loses_nothing(tmp_path):
+    line = [sys.executable, "-m", "bench.card", "--toy", f"--report={tmp_path}/card.md"]
+    options = {"cwd": ROOT, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    python(*line[1:], **options)
+    whole = Path("card.md").read_text()
+    results = [" passed", "through train.py", "nanoGPT's recipe", "x dense SDPA", "auto (prefix on"]
+    assert all(text in whole for text in results) and whole.count(": done after") == 5
+    assert subprocess.run([*line, "throughput", "--minutes=0.005"], **options).returncode == 1
+    assert Path("card.md").read_text().startswith(whole)
+    assert "throughput: cut off" in Path("card.md").read_text()
