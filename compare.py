@@ -8,8 +8,8 @@ An arm is a file in configs/masks/, a mask, a YAML file or key=value pairs, or s
 with spaces between. It overrides the shared settings. The others are compared with the first arm.
 """
 
-import cli
-from errors import UserError, one_line_errors
+from system import cli
+from system.errors import UserError, one_line_errors
 
 DEFAULT_ARMS = "causal,prefix,window,control"
 PARSER = cli.Parser(__doc__, cli.TRAIN_KEYS)
@@ -27,12 +27,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import plot
-import report
-from analysis import layer_masks
-from arms import Arm, Run, find_arms
-from origin import Origin
-from runs import slug
+from attention.facts import layer_masks
+from report import plot, table
+from report.arms import Arm, Run, find_arms
+from store.origin import Origin
+from store.runs import slug
 
 IS_MAIN = os.environ.get("RANK", "0") == "0"
 
@@ -113,11 +112,11 @@ def compare(given: dict[str, Any], folders: list[str]) -> None:
         return
     arms = [Arm(name, list(map(Run, runs))) for name, runs in trained.items()]
     arms = arms or find_arms(list(map(Path, folders)))
-    results, notes = report.summarise(arms)
+    results, notes = table.summarise(arms)
     out_dir.mkdir(parents=True, exist_ok=True)
-    report.write_csv(results, out_dir / "results.csv")
+    table.write_csv(results, out_dir / "results.csv")
     plot.draw(arms, out_dir / "loss.png")
-    print("", report.table(results), "", *notes, sep="\n")
+    print("", table.table(results), "", *notes, sep="\n")
     print(f"Wrote {out_dir / 'results.csv'} and {out_dir / 'loss.png'}")
 
 

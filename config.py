@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
-from errors import UserError
+from system.errors import UserError
 
 
 def setting(group: str, default: Any, help: str, least: float = 0, most: float = math.inf) -> Any:

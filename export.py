@@ -3,8 +3,8 @@
 python export.py RUN_DIR --out_dir=DIR
 """
 
-import cli
-from errors import UserError, one_line_errors
+from system import cli
+from system.errors import UserError, one_line_errors
 
 if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
     with one_line_errors():
@@ -18,13 +18,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-import gpt2
-from analysis import band, layer_masks
+from attention.facts import band, layer_masks
 from config import Config
 from data.tokenizer_json import tokenizer_files
-from files import replacing, write_text
 from model import GPT, RMS_EPS, ROPE_BASE
-from origin import Origin
+from store import gpt2
+from store.origin import Origin
+from system.files import replacing, write_text
 
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
 QWEN3_SWITCHES = {

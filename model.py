@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import ops
 from config import Config
+from system import ops
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (B, T, heads, head_dim)
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, (B, T, 1, head_dim / 2)

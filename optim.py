@@ -10,7 +10,7 @@ from torch.optim import AdamW
 
 from config import Config
 from model import GPT
-from ops import bmm
+from system.ops import bmm
 
 
 def parameter_groups(model: GPT, cfg: Config) -> list[dict[str, Any]]:

@@ -4,8 +4,8 @@ python sample.py --init_from=RUN_DIR --prompt="def parse("
 python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
 """
 
-import cli
-from errors import UserError, one_line_errors
+from system import cli
+from system.errors import UserError, one_line_errors
 
 if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
     with one_line_errors():
@@ -20,13 +20,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import analysis
+from attention import facts
+from attention.kvcache import Decoder
 from config import Config
 from data.objective import Objective
-from kvcache import Decoder
-from machine import Machine, naming_memory
 from model import GPT
-from origin import Origin
+from store.origin import Origin
+from system.machine import Machine, naming_memory
 
 SEPARATOR = "---------------"
 
@@ -50,7 +50,7 @@ def pick(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
 @torch.inference_mode()
 def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iterator[list[int]]:
     """Yields the next token of each sample. The ids in `unused` are never drawn."""
-    device, masks = model.head_weight.device, analysis.layer_masks(cfg)
+    device, masks = model.head_weight.device, facts.layer_masks(cfg)
     generator = torch.Generator(device).manual_seed(cfg.seed)
     objective = Objective.of(cfg)
 

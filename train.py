@@ -4,8 +4,8 @@ python train.py configs/masks/prefix.yaml --data=book.txt
 torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fineweb.yaml
 """
 
-import cli
-from errors import UserError, one_line_errors
+from system import cli
+from system.errors import UserError, one_line_errors
 
 if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
     with one_line_errors():
@@ -21,20 +21,20 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-import engine
-from attention import Attention
-from check import check
-from checkpoint import Progress
+from attention.check import check
+from attention.kernels import Attention
+from attention.mfu import share_of_peak
 from config import Config
 from data import prepare
 from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
 from data.shards import Corpus
-from machine import Machine, naming_memory, seed_everything
-from mfu import share_of_peak
 from optim import parameter_groups, rate_factor
-from origin import Origin
-from runs import RunFolder
+from store.checkpoint import Progress
+from store.origin import Origin
+from store.runs import RunFolder
+from system import engine
+from system.machine import Machine, naming_memory, seed_everything
 from validation import Validation
 
 

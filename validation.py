@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from attention import Attention
+from attention.kernels import Attention
 from config import Config
 from data.batches import Batch, Batches, ahead, count_tokens
 from data.objective import Objective
 from data.packing import Row, validation_rows
 from data.prepare import Data
-from errors import UserError
-from machine import Machine, seed_everything
 from model import GPT
+from system.errors import UserError
+from system.machine import Machine, seed_everything
 
 
 class Validation:

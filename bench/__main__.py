@@ -9,7 +9,7 @@ import torch
 
 from bench import kernels, sampling, training
 from config import Config
-from machine import Machine
+from system.machine import Machine
 
 SUITES = {
     "cpu": {

@@ -35,7 +35,7 @@ def command(job: str, toy: bool) -> list[str]:
             "--disable-warnings",
             "-rf",
             *chosen,
-            "tests/test_gpu_paths.py",
+            "tests/attention/test_gpu_paths.py",
         ]
     return ["-m", "bench", "--suite=gpu", "--bare", job, *(["--toy"] if toy else [])]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from data.layout import Layout
 from data.packing import TrainingRows
 from data.shards import Writer
-from masks import Layout
 
 ROOT = Path(__file__).resolve().parents[1]
 MASKS = ("causal", "prefix", "window")

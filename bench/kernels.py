@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from attention import Attention, heads_first, plan_sdpa, plan_tiled
+from attention.kernels import Attention, heads_first, plan_sdpa, plan_tiled
+from attention.rule import Mask
 from bench.common import MASKS, layouts, race
 from config import Config
-from errors import UserError
-from machine import Machine
-from masks import Layout, Mask
+from data.layout import Layout
 from model import Attend
+from system.errors import UserError
+from system.machine import Machine
 
 CPU = torch.device("cpu")
 

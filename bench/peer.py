@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import Config
-from machine import Machine
+from system.machine import Machine
 
 
 class Layer(nn.Module):

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-import gpt2
 from bench.common import race, script
 from bench.training import TOY, synthetic
 from export import export
-from machine import Machine
-from origin import Origin
 from sample import generate, load
+from store import gpt2
+from store.origin import Origin
+from system.machine import Machine
 
 
 def compare(label: str, ours: object, theirs: Path, new: int, **settings: Any) -> None:

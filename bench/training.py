@@ -14,10 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.amp import GradScaler
 
-import cli
-import engine
-import gpt2
-from attention import Attention, heads_first, plan_sdpa
+from attention.kernels import Attention, heads_first, plan_sdpa
 from bench.common import MASKS, last_line, peak_megabytes, race, script, write_shards
 from bench.kernels import plan_dense_sdpa
 from bench.peer import peer_step
@@ -25,9 +22,11 @@ from config import Config
 from data import prepare
 from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
-from machine import Machine
 from optim import parameter_groups
-from origin import Origin
+from store import gpt2
+from store.origin import Origin
+from system import cli, engine
+from system.machine import Machine
 from train import backward, update
 
 SMALL = {"n_layer": 4, "n_head": 4, "n_embd": 256, "window": 128, "device": "cpu"}

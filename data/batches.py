@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from config import Config
+from data.layout import Layout
 from data.objective import Objective
 from data.packing import Cursor, Piece, Row, TrainingRows
 from data.shards import Corpus
-from machine import Machine, send
-from masks import Layout
-from ops import IGNORE
+from system.machine import Machine, send
+from system.ops import IGNORE
 
 PADDING = -1  # the start of a piece that only fills its row
 Item = TypeVar("Item")

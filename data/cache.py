@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from errors import UserError
+from system.errors import UserError
 
 
 def entry(kind: str, *key: object) -> Path:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data import cache
-from errors import UserError
-from files import write_text
+from system.errors import UserError
+from system.files import write_text
 
 
 class Listing(NamedTuple):

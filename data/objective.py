@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attention.rule import Mask
 from config import Config
 from data.packing import Row, Rows
-from errors import UserError
-from masks import MASKS, Mask
+from masks import MASKS
+from system.errors import UserError
 
 EVERY_PREFIX = "every_prefix"
 

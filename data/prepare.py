@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-import cli
 from config import Config, keys
 from data import cache, hub, sources, split
 from data.shards import Corpus, open_shard
 from data.sources import RECORD
 from data.tokenizer import Tokenizer
-from errors import UserError, one_line_errors
-from files import sync, write_text
+from system import cli
+from system.errors import UserError, one_line_errors
+from system.files import sync, write_text
 
 FORMAT = 1
 LENGTHS = "byte_lengths.npy"

@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from data import cache
-from errors import UserError
-from files import replacing
+from system.errors import UserError
+from system.files import replacing
 
 HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
 MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token

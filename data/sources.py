@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 from config import Config
 from data import cache, stdlib, tables
-from errors import UserError
+from system.errors import UserError
 
 RECORD = "nanomask.json"  # describes a prepared folder
 JSON = (".json", ".jsonl", ".ndjson")

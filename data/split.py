@@ -23,8 +23,8 @@ from config import Config
 from data import cache, shards, sources
 from data.sources import Chunk
 from data.tokenizer import Tokenizer
-from errors import UserError
-from files import write_text
+from system.errors import UserError
+from system.files import write_text
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BUCKETS = 1 << 16

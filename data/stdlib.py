@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from errors import UserError
+from system.errors import UserError
 
 ROOT = Path(sysconfig.get_path("stdlib"))
 PACKAGE = "package:"

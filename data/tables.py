@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from config import Config
 from data.tokenizer import SURROGATE
-from errors import UserError
+from system.errors import UserError
 
 
 def matches(names: Iterable[str], wanted: str) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from errors import UserError
+from system.errors import UserError
 
 KNOWN_EOT = {"bytes": 256, "gpt2": 50256}  # in both it is the last id
 EOT_TEXT = "<|endoftext|>"

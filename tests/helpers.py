@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from attention import Attention
+from attention.kernels import Attention
 from config import Config
-from machine import Machine
-from masks import Layout
+from data.layout import Layout
 from model import GPT
+from system.machine import Machine
 from train import train
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from helpers import RULES, attention_by_formula, logits_of, random_model, random_rows
 
-import gpt2
-import ops
+from store import gpt2
+from system import ops
 
 ARCHITECTURES = [{}, {"n_kv_head": 1}, gpt2.SWITCHES]
 

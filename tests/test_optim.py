@@ -3,9 +3,9 @@ import torch
 from helpers import assert_same_run, lines, random_model, run, tensors
 from torch.amp import GradScaler
 
-import engine
 import train
 from optim import orthogonalise, parameter_groups, rate_factor
+from system import engine
 
 
 @pytest.mark.parametrize("kind", ["muon", "adamw"])

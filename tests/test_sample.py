@@ -6,12 +6,12 @@ import pytest
 import torch
 from helpers import RULES, logits_of, random_model, run, shell
 
-from analysis import layer_masks
+from attention.facts import layer_masks
+from attention.kvcache import Decoder
 from config import Config
-from errors import UserError
-from kvcache import Decoder
 from masks import MASKS
 from sample import SEPARATOR, generate, pick, sample
+from system.errors import UserError
 
 NONE = torch.tensor([], dtype=torch.long)
 

@@ -23,16 +23,16 @@ from helpers import (
     write_shards,
 )
 
-import cli
-from attention import Attention
+from attention.kernels import Attention
 from config import Config
 from data.batches import Batches, ahead
 from data.objective import Objective
 from data.packing import TrainingRows
 from data.prepare import load
 from data.tokenizer import Tokenizer
-from errors import UserError
-from machine import Machine
+from system import cli
+from system.errors import UserError
+from system.machine import Machine
 from train import train
 from validation import Validation
 

@@ -1,0 +1,1 @@
+"""What follows from a mask's rule: its facts, kernels, tiles, KV cache and checks."""

@@ -1,0 +1,109 @@
+"""Decoding one token at a time, under the mask that training uses."""
+
+import heapq
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from attention.facts import grid
+from attention.kernels import plan_tiled
+from attention.rule import Mask
+from attention.tiles import without_cudnn
+from data.layout import Layout
+from model import GPT, Attend
+from system.machine import autocast
+
+CPU = torch.device("cpu")
+
+
+def assign_slots(mask: Mask, prefix: int, size: int) -> Tensor:
+    """A cache slot for each position. A key gives its slot up once no later query can see it."""
+    last_reader = torch.arange(size)
+    for q, k in grid(size, 0, CPU):
+        last_reader = torch.maximum(last_reader, (mask.allows(q, k, prefix) * q).amax(0))
+    slots: list[int] = []
+    held: list[tuple[int, int]] = []  # a heap of (last reader, slot)
+    for position, until in enumerate(last_reader.tolist()):
+        slots.append(heapq.heappop(held)[1] if held and held[0][0] < position else len(held))
+        heapq.heappush(held, (until, slots[-1]))
+    return torch.tensor(slots)
+
+
+class Slots:
+    """Which position each slot holds, shared by the layers that have one mask."""
+
+    def __init__(self, mask: Mask, prefix: int, filled: int, size: int, device: torch.device):
+        slot_of = assign_slots(mask, prefix, size)
+        held = torch.full((int(slot_of.max()) + 1,), -1)
+        held.scatter_reduce_(0, slot_of[:filled], torch.arange(filled), "amax")
+        self.mask, self.prefix = mask, torch.tensor(prefix, device=device)
+        self.slot_of, self.held = slot_of.to(device), held.to(device)
+
+    def advance(self, position: Tensor, in_use: int) -> None:
+        self.slot = self.slot_of[position]
+        held = self.held.index_copy_(0, self.slot, position)[:in_use]
+        self.visible = self.mask.allows(position[:, None], held, self.prefix) & (held >= 0)
+
+
+class Decoder:
+    """Reads a context of (B, T) tokens at once, then takes single tokens, up to `size` in all."""
+
+    def __init__(self, model: GPT, masks: list[Mask], context: Tensor, prefix: int, size: int):
+        T, device = context.shape[1], context.device
+        self.model, self.masks, self.length, self.size = model, masks, T, size
+        self.dtype = next(m.weight.dtype for m in model.modules() if isinstance(m, nn.Linear))
+        self.slots = {mask: Slots(mask, prefix, T, size, device) for mask in set(masks)}
+        self.cache: dict[int, list[Tensor]] = {}  # for each layer, k and v: (B, heads, slots, D)
+        self.tokens, self.position = context[:, -1:].clone(), torch.tensor([T], device=device)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+        layout = Layout.of(torch.tensor([T]), torch.tensor([prefix]), T)
+        plans = {mask: plan_tiled(mask, layout, device) for mask in self.slots}
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            kept = self.slots[masks[layer]].held.clamp(min=0)  # an empty slot is never visible
+            self.cache[layer] = [x[:, kept].transpose(1, 2).contiguous() for x in (k, v)]
+            return plans[masks[layer]](q, k, v)
+
+        attends = [partial(attend, layer) for layer in range(len(masks))]
+        self.run(context, torch.arange(T, device=device)[None], attends)
+
+    def run(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> None:
+        with autocast(tokens.device, self.dtype), without_cudnn():
+            states = self.model.states(tokens, positions, attends)
+        self.logits = self.model.logits(states[:, -1])
+
+    def feed(self, tokens: Tensor) -> None:
+        """Appends (B, 1) tokens, and updates `logits`."""
+        self.tokens.copy_(tokens)
+        self.position.fill_(self.length)
+        self.length += 1
+        if not self.graph and (not tokens.is_cuda or self.size - self.length < 16):
+            return self.step(in_use=self.length)
+        # Launching the kernels takes longer than running them, so record a step and replay it.
+        if not self.graph:
+            self.step(in_use=self.size)  # warms the libraries up, and is safe to repeat
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.step(in_use=self.size)
+        self.graph.replay()
+
+    def step(self, in_use: int) -> None:
+        for slots in self.slots.values():
+            slots.advance(self.position, in_use)
+        attends = [partial(self.attend, layer) for layer in range(len(self.masks))]
+        self.run(self.tokens, self.position[None], attends)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        slots = self.slots[self.masks[layer]]
+        (keys, values), in_use = self.cache[layer], slots.visible.shape[1]
+        k = keys.index_copy_(2, slots.slot, k.transpose(1, 2)).narrow(2, 0, in_use)
+        v = values.index_copy_(2, slots.slot, v.transpose(1, 2)).narrow(2, 0, in_use)
+        grouped = q.shape[2] != k.shape[1]
+        y = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k, v, slots.visible, enable_gqa=grouped
+        )
+        return y.transpose(1, 2)

@@ -1,0 +1,119 @@
+"""The kernel for any device and mask: SDPA per tile of queries, over only the keys it can see."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attention.rule import Mask
+from data.layout import Layout
+from system.machine import send
+
+TILE = 128
+SHORT_ROW = 256  # up to here, one call for all rows saves more than a tight fit to each row
+
+
+class Tile(NamedTuple):
+    queries: tuple[slice, slice, slice]  # indexes (B, heads, T)
+    keys: tuple[slice, slice, slice | Tensor]
+    bias: Tensor  # (rows, 1, queries, keys): 0 or -inf
+
+
+def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
+    B, T = layout.position.shape
+    tiles, heads = [], slice(None)
+    # With all rows taken together, the plan of one row also serves a batch of rows like it.
+    for rows in [slice(None)] if T <= SHORT_ROW or B == 1 else [slice(b, b + 1) for b in range(B)]:
+        # Neighbours with the same keys, as in a prefix, run faster as one tall tile.
+        for keys, group in groupby(strips(mask, layout, rows), key=lambda strip: strip[0]):
+            _, starts, grids = zip(*group)
+            bias = send(torch.where(torch.cat(grids, 1), 0.0, -torch.inf)[:, None], device)
+            queries = slice(starts[0], starts[0] + bias.shape[2])
+            index = keys if isinstance(keys, slice) else send(torch.tensor(keys), device)
+            tiles.append(Tile((rows, heads, queries), (rows, heads, index), bias))
+    return tiles
+
+
+def strips(
+    mask: Mask, layout: Layout, rows: slice
+) -> Iterator[tuple[slice | list[int], int, Tensor]]:
+    """For each run of queries: the keys that it sees, its start, and the mask on just those."""
+    index = torch.arange(layout.position.shape[1], dtype=torch.int32)
+    starts = (index - layout.position[rows]).numpy()
+    first, prefix_end = starts.min(0), (starts + layout.prefix[rows].numpy()).max(0)
+    for lo, hi in spans(first):
+        # Any later key is a target, which facts.check_rule lets no mask show.
+        left, right = int(first[lo]) * mask.document_mask, max(hi, int(prefix_end[hi - 1]))
+        if len(starts) == 1 and first[hi - 1] == left:
+            # Inside one piece, where the rule alone decides and is quicker to evaluate.
+            q, k = index[None, lo - left : hi - left, None], index[: right - left]
+            visible = mask.allows(q, k, layout.prefix[rows, lo])
+        else:
+            visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
+        seen = np.flatnonzero(visible.numpy().any((0, 1)))
+        a, b = int(seen[0]), int(seen[-1]) + 1
+        if b - a <= len(seen) + TILE:
+            yield slice(left + a, left + b), lo, visible[..., a:b]
+        else:  # a wide gap, as between sink tokens and a window, is worth a gather
+            yield (left + seen).tolist(), lo, visible[..., seen]
+
+
+def spans(piece_start: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Runs of up to TILE queries, ending where a piece does if one ends nearby."""
+    lo, T = 0, len(piece_start)
+    while lo < T:
+        hi = min(lo + TILE, T)
+        if hi < T and piece_start[hi] > lo:
+            hi = int(piece_start[hi])
+        yield lo, hi
+        lo = hi
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], enable_gqa: bool) -> Tensor:
+    sdpa = partial(F.scaled_dot_product_attention, enable_gqa=enable_gqa)
+    with without_cudnn():
+        if len(tiles) == 1:
+            return sdpa(q, k[tiles[0].keys], v[tiles[0].keys], tiles[0].bias.to(q.dtype))
+        return TiledAttention.apply(q, k, v, tiles, sdpa)
+
+
+def without_cudnn() -> AbstractContextManager:
+    """For SDPA on shapes that keep changing, for each of which cuDNN would make a new plan."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(backends) if torch.cuda.is_initialized() else nullcontext()
+
+
+class TiledAttention(torch.autograd.Function):
+    """Adds each tile's gradients in place; autograd would fill a row of zeros for every tile."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], sdpa: Any) -> Tensor:
+        out, training = torch.empty_like(q), any(ctx.needs_input_grad)
+        ctx.graphs, ctx.like = [], (q.detach(), k.detach(), v.detach())
+        q, k, v = ctx.like
+        for tile in tiles:
+            parts = [
+                x.requires_grad_(training) for x in (q[tile.queries], k[tile.keys], v[tile.keys])
+            ]
+            with torch.enable_grad():
+                y = sdpa(*parts, tile.bias.to(q.dtype))
+            out[tile.queries] = y
+            ctx.graphs.append((tile, parts, y))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        totals = [torch.zeros_like(x) for x in ctx.like]
+        for tile, parts, y in ctx.graphs:
+            of_parts = torch.autograd.grad(y, parts, grads[0][tile.queries])
+            for total, where, grad in zip(totals, (tile.queries, tile.keys, tile.keys), of_parts):
+                total[where] += grad
+        del ctx.graphs, ctx.like
+        return *totals, None, None

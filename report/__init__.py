@@ -1,0 +1,1 @@
+"""Runs read back and compared: arms, statistics, the table and the figures."""

@@ -1,0 +1,1 @@
+"""The command line, devices and ranks, torch's engine, errors and files."""
