@@ -8,18 +8,6 @@ An arm is a file in configs/masks/, a mask, a YAML file or key=value pairs, or s
 with spaces between. It overrides the shared settings. The others are compared with the first arm.
 """
 
-from system import cli
-from system.errors import UserError, one_line_errors
-
-DEFAULT_ARMS = "causal,prefix,window,control"
-PARSER = cli.Parser(__doc__, cli.TRAIN_KEYS)
-PARSER.add_argument("--arms", action="append", help=f"may be repeated (default: {DEFAULT_ARMS})")
-PARSER.add_argument("--seeds", type=int, help="runs of each arm, from --seed up (default: 1)")
-
-if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
-    with one_line_errors():
-        GIVEN, FOLDERS = PARSER.read()
-
 import os
 import signal
 import subprocess
@@ -30,9 +18,16 @@ from typing import Any
 from attention.facts import layer_masks
 from report import plot, table
 from report.arms import Arm, Run, find_arms
-from store.origin import Origin
-from store.runs import slug
+from store.identity import slug
+from store.settings import resolve
+from system import cli
+from system.errors import UserError, one_line_errors
+from system.values import written
 
+DEFAULT_ARMS = "causal,prefix,window,control"
+PARSER = cli.Parser(__doc__, cli.TRAIN_KEYS)
+PARSER.add_argument("--arms", action="append", help=f"may be repeated (default: {DEFAULT_ARMS})")
+PARSER.add_argument("--seeds", type=int, help="runs of each arm, from --seed up (default: 1)")
 IS_MAIN = os.environ.get("RANK", "0") == "0"
 
 
@@ -68,7 +63,7 @@ def train_arms(given: dict[str, Any], out_dir: Path) -> dict[str, list[Path]]:
     if "mask" in given and all("mask" in arm for arm in arms.values()):
         raise UserError(f"every arm overrides mask={given['mask']}; name arms with --arms=A,B")
     shared = {"wandb_group": out_dir.name} | given
-    configs = {name: Origin(shared | arm).cfg for name, arm in arms.items()}
+    configs = {name: resolve(shared | arm)[0] for name, arm in arms.items()}
     for name, cfg in configs.items():  # so that a mistake in the last arm shows before the first
         layer_masks(cfg)
         if (twin := next(other for other in configs if configs[other] == cfg)) != name:
@@ -90,7 +85,7 @@ def train_arms(given: dict[str, Any], out_dir: Path) -> dict[str, list[Path]]:
 
 def train(settings: dict[str, Any]) -> None:
     """Under torchrun every rank starts a train.py, and those form the job."""
-    flags = [f"--{key}={value}" for key, value in settings.items()]
+    flags = [f"--{key}={written(value)}" for key, value in settings.items()]
     child = subprocess.Popen([sys.executable, cli.HOME / "train.py", *flags])
     numbers = signal.SIGINT, signal.SIGTERM
     before = [signal.signal(number, lambda n, _: child.send_signal(n)) for number in numbers]
@@ -122,4 +117,4 @@ def compare(given: dict[str, Any], folders: list[str]) -> None:
 
 if __name__ == "__main__":
     with one_line_errors():
-        compare(GIVEN, FOLDERS)
+        compare(*PARSER.read())

@@ -1,20 +1,23 @@
-"""Every setting, with its default and its meaning. cli.py turns these into flags."""
+"""Every setting, with its default and its meaning. A line here makes a flag and a YAML key."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, get_type_hints
 
+from system import values
 from system.errors import UserError
 
 
-def setting(group: str, default: Any, help: str, least: float = 0, most: float = math.inf) -> Any:
-    return field(default=default, metadata={"group": group, "help": help, "range": (least, most)})
+def setting(group: str, default: Any, help: str, **more: Any) -> Any:
+    """`more` may hold `least`, `most`, and `before`: what runs had before the setting existed."""
+    return field(default=default, metadata={"group": group, "help": help, "least": 0} | more)
 
 
 DATA, MASK, MODEL, TRAIN, RUN, SAMPLE = (
     partial(setting, group) for group in ("data", "mask", "model", "train", "run", "sample")
 )
+EXPERIMENT = ("mask", "model", "train", "yours")  # a plain `cap: float = 0.0` is one of "yours"
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,13 @@ class Config:
     warmup_iters: int = TRAIN(0, "steps over which the rate rises from zero")
     decay_fraction: float = TRAIN(0.7, "the last share of steps, where the rate falls", most=1)
     eval_tokens: int = TRAIN(65536, "score a fixed sample of this many tokens; 0 scores them all")
+    lookahead_scoring: bool = TRAIN(False, "the biased val_loss of version 0.1", before=True)
     eval_only: bool = TRAIN(False, "evaluate and exit")
     seed: int = TRAIN(1337, "for weights, data order, dropout and sampling", most=2**32 - 1)
 
     # These change how a run is carried out, not what it computes, so they may differ on resuming.
     out_dir: str = RUN("", "the run's folder; by default one under out/, named by the settings")
+    allow_edits: bool = RUN(False, "go on with a run or checkpoint that other code made")
     micro_batch_size: int = RUN(8, "rows in a forward pass; lower it to save memory", least=1)
     eval_interval: int = RUN(50, "steps between evaluations; 0 evaluates only the last step")
     log_interval: int = RUN(10, "steps between training lines", least=1)
@@ -95,11 +100,14 @@ class Config:
     top_p: float = SAMPLE(1.0, "draw from the fewest tokens whose probability reaches p", most=1)
 
     def __post_init__(self) -> None:
-        for f in fields(self):
-            value, (least, most) = getattr(self, f.name), f.metadata["range"]
-            if f.type in (int, float) and not (least <= value <= most and value < math.inf):
-                limit = f"from {least} to {most}" if most < math.inf else f"{least} or more"
-                raise UserError(f"{f.name}={value} is impossible: it must be {limit}")
+        for s in SETTINGS.values():
+            value = getattr(self, s.name)
+            for number in value if isinstance(value, tuple | list) else [value]:
+                if isinstance(number, int | float) and not s.allows(number):
+                    limit = (
+                        f"from {s.least} to {s.most}" if s.most < math.inf else f"{s.least} or more"
+                    )
+                    raise UserError(f"{s.name}={number} is impossible: it must be {limit}")
         if self.n_embd % self.n_head:
             raise UserError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
         if self.n_head % self.kv_heads:
@@ -124,6 +132,50 @@ class Config:
     def group(self, *groups: str) -> dict[str, Any]:
         return {key: getattr(self, key) for key in keys(*groups)}
 
+    def stored(self, *groups: str) -> dict[str, Any]:
+        return {key: values.stored(value) for key, value in self.group(*groups).items()}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Config":
+        """Settings that are gone are dropped, and later ones get the value that reproduces it."""
+        known = {s.name: s.before for s in SETTINGS.values()}
+        for key in known.keys() & stored.keys():
+            value = stored[key]
+            known[key] = None if value is None else SETTINGS[key].read(values.written(value))
+        return cls(**known)
+
+
+class Setting(NamedTuple):
+    name: str
+    type: Any
+    default: Any
+    before: Any
+    group: str = "yours"
+    help: str = ""
+    least: float = -math.inf
+    most: float = math.inf
+
+    @classmethod
+    def of(cls, f: Field, kind: Any) -> "Setting":
+        default = f.default if f.default_factory is MISSING else f.default_factory()
+        details: dict[str, Any] = {"before": default}
+        details |= {key: value for key, value in f.metadata.items() if key in cls._fields}
+        return cls(f.name, kind, default, **details)
+
+    def allows(self, number: float) -> bool:
+        return self.least <= number <= self.most and (number < math.inf or self.group == "yours")
+
+    def read(self, text: str) -> Any:
+        try:
+            return values.read(self.type, text)
+        except ValueError as error:
+            raise UserError(f"{self.name}={text} is impossible: it must be {error}") from None
+
+
+TYPES = get_type_hints(Config)
+SETTINGS = {f.name: Setting.of(f, TYPES[f.name]) for f in fields(Config)}
+
 
 def keys(*groups: str) -> list[str]:
-    return [f.name for f in fields(Config) if f.metadata["group"] in groups]
+    """The settings in these groups, or all."""
+    return [s.name for s in SETTINGS.values() if s.group in groups or not groups]

@@ -3,15 +3,9 @@
 python export.py RUN_DIR --out_dir=DIR
 """
 
-from system import cli
-from system.errors import UserError, one_line_errors
-
-if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
-    with one_line_errors():
-        GIVEN, RUNS = cli.Parser(__doc__, ["out_dir"]).read()
-
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -19,11 +13,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attention.facts import band, layer_masks
+from attention.kernels import plan_tiled
 from config import Config
+from data.layout import Layout
 from data.tokenizer_json import tokenizer_files
 from model import GPT, RMS_EPS, ROPE_BASE
 from store import gpt2
-from store.origin import Origin
+from store.behaviour import deviation
+from store.settings import resolve
+from system import cli
+from system.errors import UserError, one_line_errors
 from system.files import replacing, write_text
 
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
@@ -108,9 +107,28 @@ def to_gpt2(model: GPT, windows: list[int | None]) -> Converted:
     return config, {f"transformer.{gpt2.their_name(n)}": gpt2.flip(n, w) for n, w in ours}
 
 
-def export(run: str, out_dir: Path) -> None:
-    origin = Origin({"init_from": run})
-    cfg, tokenizer = origin.cfg, origin.tokenizer
+@torch.no_grad()
+def prove(model: GPT, folder: Path, windows: list[int | None]) -> None:
+    """transformers must give our logits, on a text that reaches beyond the window."""
+    from transformers import AutoModelForCausalLM, logging  # a slow import
+
+    logging.disable_progress_bar()
+    cfg, longest = model.cfg, max(window or 0 for window in windows)
+    size = min(cfg.block_size, longest + 128)
+    tokens = torch.randint(model.vocab_size, (1, size), generator=torch.Generator().manual_seed(0))
+    layout = Layout.of(torch.tensor([size]), torch.tensor([1]), size)
+    attends = [plan_tiled(mask, layout, torch.device("cpu")) for mask in layer_masks(cfg)]
+    ours = model.logits(model.states(tokens, layout.position, attends)[:, -128:])
+    theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens, logits_to_keep=128).logits
+    if off := deviation(theirs, ours):
+        raise UserError(
+            f"transformers' logits for this export are up to {off:.2g} from ours, so none was "
+            "written: model.py computes what its architectures do not; use sample.py"
+        )
+
+
+def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
+    cfg, start = resolve({"init_from": run, "allow_edits": allow_edits})
     if cfg.group("model").items() >= QWEN3_SWITCHES.items():
         convert = to_qwen3
     elif cfg.group("model").items() >= gpt2.SWITCHES.items():
@@ -118,25 +136,34 @@ def export(run: str, out_dir: Path) -> None:
     else:
         switches = ", ".join(f"{key}={getattr(cfg, key)}" for key in gpt2.SWITCHES)
         raise UserError(f"neither Qwen3 nor GPT-2 has this model's mixture: {switches}")
-    config, weights = convert(origin.model(copy=False), layer_windows(cfg))
+    if (out_dir / "config.json").exists():
+        raise UserError(f"{out_dir} already holds a model; remove it or choose another out_dir")
+    model, tokenizer = start.model(cfg, copy=False).eval(), start.tokenizer(cfg)
+    windows = layer_windows(cfg)
+    config, weights = convert(model, windows)
     config |= {"vocab_size": tokenizer.vocab_size, "dtype": "float32"}
     config |= {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
 
     # config.json comes last, so that an interrupted export is neither loaded nor in the way.
     files = tokenizer_files(tokenizer, cfg.block_size) | {"config.json": config}
-    if (out_dir / "config.json").exists():
-        raise UserError(f"{out_dir} already holds a model; remove it or choose another out_dir")
-    out_dir.mkdir(parents=True, exist_ok=True)
-    with replacing(out_dir / "model.safetensors") as partial:
+    nearest = next(path for path in (out_dir, *out_dir.absolute().parents) if path.is_dir())
+    with TemporaryDirectory(prefix=".export", dir=nearest) as name:
+        staging = Path(name)
         separate = {name: weight.contiguous().clone() for name, weight in weights.items()}
-        save_file(separate, partial, {"format": "pt"})
-    for name, content in files.items():
-        write_text(out_dir / name, json.dumps(content, ensure_ascii=False))
-    print(f"Wrote {config['architectures'][0]} to {out_dir}")
+        with replacing(staging / "model.safetensors") as partial:
+            save_file(separate, partial, {"format": "pt"})
+        for name, content in files.items():
+            write_text(staging / name, json.dumps(content, ensure_ascii=False))
+        prove(model, staging, windows)
+        out_dir.mkdir(parents=True, exist_ok=True)
+        for name in ("model.safetensors", *files):
+            (staging / name).replace(out_dir / name)
+    print(f"Wrote {config['architectures'][0]} to {out_dir}; transformers gives our logits")
 
 
 if __name__ == "__main__":
     with one_line_errors():
-        if len(RUNS) != 1 or not GIVEN.get("out_dir"):
+        given, runs = cli.Parser(__doc__, ["out_dir", "allow_edits"]).read()
+        if len(runs) != 1 or not given.get("out_dir"):
             raise UserError("name one run and a folder: export.py RUN_DIR --out_dir=DIR")
-        export(RUNS[0], Path(GIVEN["out_dir"]))
+        export(runs[0], Path(given["out_dir"]), given.get("allow_edits", False))

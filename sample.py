@@ -4,13 +4,6 @@ python sample.py --init_from=RUN_DIR --prompt="def parse("
 python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
 """
 
-from system import cli
-from system.errors import UserError, one_line_errors
-
-if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
-    with one_line_errors():
-        GIVEN = cli.Parser(__doc__, cli.SAMPLE_KEYS).settings()
-
 import codecs
 import time
 from collections.abc import Iterator
@@ -25,7 +18,10 @@ from attention.kvcache import Decoder
 from config import Config
 from data.objective import Objective
 from model import GPT
-from store.origin import Origin
+from store.settings import resolve
+from store.start import Start
+from system import cli
+from system.errors import UserError, one_line_errors, say
 from system.machine import Machine, naming_memory
 
 SEPARATOR = "---------------"
@@ -76,8 +72,8 @@ def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iter
             decoder.feed(tokens)
 
 
-def load(origin: Origin, machine: Machine) -> GPT:
-    model = origin.model(copy=False).to(machine.device).eval()
+def load(cfg: Config, start: Start, machine: Machine) -> GPT:
+    model = start.model(cfg, copy=False).to(machine.device).eval()
     for module in model.modules():
         if isinstance(module, nn.Linear):  # cast once, and not again for every token
             module.to(machine.dtype)
@@ -96,16 +92,16 @@ def read_prompt(cfg: Config) -> str:
 def sample(given: dict[str, Any]) -> None:
     if not given.get("init_from"):
         raise UserError("name a model: --init_from=RUN_DIR or --init_from=gpt2")
-    origin = Origin(given)
-    cfg, tokenizer, machine = origin.cfg, origin.tokenizer, Machine(origin.cfg)
-    model = load(origin, machine)
+    cfg, start = resolve(given)
+    tokenizer, machine = start.tokenizer(cfg), Machine(cfg)
+    model = load(cfg, start, machine)
 
     # Our runs saw end-of-text before every document; GPT-2 is usually prompted without it.
     text = read_prompt(cfg)
-    lead = [tokenizer.eot] if origin.checkpoint or not text else []
+    lead = [tokenizer.eot] if start.checkpoint or not text else []
     prompt = lead + tokenizer.encode(text).tolist()
     if len(prompt) > cfg.block_size:
-        machine.say(f"the model reads the last {cfg.block_size} of {len(prompt)} prompt tokens")
+        say(f"the model reads the last {cfg.block_size} of {len(prompt)} prompt tokens")
     spelling = tokenizer.token_bytes
     unused = [token for token, chars in enumerate(spelling) if not chars and token != tokenizer.eot]
 
@@ -126,9 +122,9 @@ def sample(given: dict[str, Any]) -> None:
         print(SEPARATOR)
         print(text + b"".join(spelling[token] for token in tokens).decode("utf-8", "replace"))
     count, seconds = sum(map(len, samples)), time.perf_counter() - started
-    machine.say(f"{count} tokens under mask={cfg.mask}, {count / seconds:,.1f} tokens/s")
+    say(f"{count} tokens under mask={cfg.mask}, {count / seconds:,.1f} tokens/s")
 
 
 if __name__ == "__main__":
     with one_line_errors(), naming_memory("lower num_samples or max_new_tokens"):
-        sample(GIVEN)
+        sample(cli.Parser(__doc__, cli.SAMPLE_KEYS).settings())

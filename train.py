@@ -4,13 +4,6 @@ python train.py configs/masks/prefix.yaml --data=book.txt
 torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fineweb.yaml
 """
 
-from system import cli
-from system.errors import UserError, one_line_errors
-
-if __name__ == "__main__":  # before torch loads, so that --help and typos are answered at once
-    with one_line_errors():
-        GIVEN = cli.Parser(__doc__, cli.TRAIN_KEYS).settings()
-
 import math
 import sys
 import time
@@ -30,10 +23,12 @@ from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
 from data.shards import Corpus
 from optim import parameter_groups, rate_factor
+from store import identity
 from store.checkpoint import Progress
-from store.origin import Origin
 from store.runs import RunFolder
-from system import engine
+from store.settings import resolve
+from system import cli, engine
+from system.errors import UserError, one_line_errors, say
 from system.machine import Machine, naming_memory, seed_everything
 from validation import Validation
 
@@ -74,22 +69,22 @@ def update(
 
 def train(given: dict[str, Any]) -> None:
     # Build and check everything before the run's folder is touched.
-    origin = Origin(given)
-    cfg = origin.cfg
+    cfg, start = resolve(given)
     machine = Machine(cfg)
     attention = Attention(cfg, machine)
-    data = prepare.load(cfg, origin.tokenizer)
+    data, origin = prepare.load(cfg, start.tokenizer(cfg)), start.describe(cfg)
+    cfg = identity.place(cfg, given, data, origin)
     validation = Validation(data, attention, cfg, machine)
     check(attention, cfg, machine)
-    model = origin.model().to(machine.device)
+    model = start.model(cfg).to(machine.device)
     if machine.compile:
         model.compile(fullgraph=attention.traceable)
-    run = RunFolder(cfg, machine, attention.masks, data.train.fingerprint, validation.fingerprint)
+    run = RunFolder(cfg, machine, identity.experiment(cfg, data), origin)
     summary = {
         "run": run.path,
         "model": f"{sum(p.numel() for p in model.parameters()):,} parameters on {machine}",
         "attention": f"{attention}; checked against the reference and for leaks",
-        "validation": validation,
+        "validation": validation.held_out,
     }
 
     if cfg.eval_only:
@@ -106,7 +101,7 @@ def train(given: dict[str, Any]) -> None:
         scaler = GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
         progress = run.resume(model, optimizer, scaler)
         if progress.step >= cfg.max_iters and "val_loss" in progress.line:
-            return machine.say(
+            return say(
                 f"this run is finished; to train it further, add --out_dir={run.path} "
                 "and raise --max_iters"
             )
@@ -149,9 +144,9 @@ def train(given: dict[str, Any]) -> None:
                 progress.seconds += time.perf_counter() - started
 
     if machine.stop_signal:
-        machine.say(f"stopped at step {progress.step}; the same command continues the run")
+        say(f"stopped at step {progress.step}; the same command continues the run")
         sys.exit(128 + machine.stop_signal)
-    machine.say(f"done; sample with --init_from={run.path}")
+    say(f"done; sample with --init_from={run.path}")
 
 
 def measured(loss: Tensor, grad_norm: Tensor, scaler: GradScaler, step: int) -> dict[str, float]:
@@ -188,4 +183,4 @@ def open_stream(corpus: Corpus, cfg: Config) -> TrainingRows:
 
 if __name__ == "__main__":
     with one_line_errors(), naming_memory("lower micro_batch_size, which keeps the same batches"):
-        train(GIVEN)
+        train(cli.Parser(__doc__, cli.TRAIN_KEYS).settings())

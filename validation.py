@@ -1,6 +1,5 @@
 """Scoring every mask on the same targets."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +9,10 @@ import torch
 
 from attention.kernels import Attention
 from config import Config
-from data.batches import Batch, Batches, ahead, count_tokens
+from data.batches import Batch, Batches, ahead
+from data.heldout import HeldOut
 from data.objective import Objective
-from data.packing import Row, validation_rows
+from data.packing import Row
 from data.prepare import Data
 from model import GPT
 from system.errors import UserError
@@ -22,23 +22,16 @@ from system.machine import Machine, seed_everything
 class Validation:
     def __init__(self, data: Data, attention: Attention, cfg: Config, machine: Machine) -> None:
         self.attention, self.cfg, self.machine = attention, cfg, machine
-        self.corpus, self.byte_lengths = data.val, data.byte_lengths
-        packed = validation_rows(data.val.bounds, cfg.block_size, cfg.eval_tokens)
-        self.rows = list(packed)
+        self.held_out, self.byte_lengths = HeldOut(data, cfg), data.byte_lengths
         # The first position of each bucket of val_loss_by_position: 0, 8, 16, 32, ...
         self.buckets = [0, *(2**i for i in range(3, (cfg.block_size - 1).bit_length()))]
-        identity = f"{data.val.fingerprint} {cfg.tokenizer} {cfg.block_size}".encode()
-        self.fingerprint = hashlib.sha256(identity + packed.pieces.tobytes()).hexdigest()[:16]
-
-    def __str__(self) -> str:
-        return f"{count_tokens(self.rows):,} of {self.corpus.bounds[-1]:,} held-out tokens"
 
     def evaluate(self, model: GPT) -> dict[str, Any]:
         """The validation metrics, or none if a signal asked a rank to stop meanwhile."""
         seed_everything(0)
         model.eval()
-        everything, suffix = self.totals(model, self.rows)
-        if rows := Objective.of(self.cfg).suffix_rows(self.rows):
+        everything, suffix = self.totals(model, self.held_out.rows)
+        if rows := Objective.of(self.cfg).suffix_rows(self.held_out.rows):
             _, suffix = self.totals(model, rows)
         model.train()
         if self.machine.agree(bool(self.machine.signal)):
@@ -56,8 +49,9 @@ class Validation:
 
     def batches(self, rows: list[Row]) -> Iterator[Batch]:
         n = max(self.cfg.global_batch_size, self.cfg.micro_batch_size * self.machine.world_size)
+        corpus = self.held_out.corpus
         parts = (rows[i : i + n] for i in range(0, len(rows), n))
-        for batches in ahead(Batches(self.corpus, part, self.cfg, self.machine) for part in parts):
+        for batches in ahead(Batches(corpus, part, self.cfg, self.machine) for part in parts):
             yield from batches
 
     @torch.no_grad()

@@ -76,12 +76,15 @@ def check_rule(mask: Mask, block_size: int) -> None:
             )
 
 
-def fingerprint(masks: list[Mask], block_size: int) -> str:
-    """Changes when a rule is edited to mean something else."""
-    digest = hashlib.sha256()
-    for mask in dict.fromkeys(masks):
-        digest.update(mask.allows(*probe(block_size)).numpy().tobytes())
-    return digest.hexdigest()[:16]
+def fingerprint(cfg: Config) -> str:
+    """Changes when a rule is edited to mean something else. Format 1 kept the first half."""
+    size, inside, before = cfg.block_size, hashlib.sha256(), hashlib.sha256()
+    q, k, P = probe(size)
+    for mask in dict.fromkeys(layer_masks(cfg)):
+        inside.update(mask.allows(q, k, P).numpy().tobytes())
+        if not mask.document_mask:
+            before.update(mask.allows(q, k - size, P).numpy().tobytes())
+    return inside.hexdigest()[:16] + before.hexdigest()[:16]
 
 
 def keys_per_query(mask: Mask, layout: Layout, real: Tensor) -> float:

@@ -12,16 +12,16 @@ from bench.training import TOY, synthetic
 from export import export
 from sample import generate, load
 from store import gpt2
-from store.origin import Origin
+from store.settings import resolve
 from system.machine import Machine
 
 
 def compare(label: str, ours: object, theirs: Path, new: int, **settings: Any) -> None:
     from transformers import AutoModelForCausalLM
 
-    origin = Origin({"init_from": str(ours), "max_new_tokens": new} | settings)
-    cfg, machine = origin.cfg, Machine(origin.cfg)
-    model = load(origin, machine)
+    cfg, start = resolve({"init_from": str(ours), "max_new_tokens": new} | settings)
+    machine = Machine(cfg)
+    model = load(cfg, start, machine)
     peer = AutoModelForCausalLM.from_pretrained(theirs, dtype=machine.dtype).to(machine.device)
     prompt = torch.arange(32, 64, device=machine.device).repeat(cfg.num_samples, 1)
     options = {"do_sample": True, "temperature": cfg.temperature, "top_k": cfg.top_k}

@@ -24,7 +24,7 @@ from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
 from optim import parameter_groups
 from store import gpt2
-from store.origin import Origin
+from store.settings import resolve
 from system import cli, engine
 from system.machine import Machine
 from train import backward, update
@@ -46,12 +46,12 @@ class Training:
     """What train.py builds. A call is one of its steps."""
 
     def __init__(self, settings: dict[str, Any], planner: Callable | None = None) -> None:
-        origin = Origin({"max_iters": 10**6, "eval_interval": 0} | settings)
-        self.cfg, machine = origin.cfg, Machine(origin.cfg)
-        attention, model = Attention(self.cfg, machine), origin.model().to(machine.device)
+        self.cfg, start = resolve({"max_iters": 10**6, "eval_interval": 0} | settings)
+        machine = Machine(self.cfg)
+        attention, model = Attention(self.cfg, machine), start.model(self.cfg).to(machine.device)
         if planner:
             attention.kernels = dict.fromkeys(attention.kernels, ("baseline", planner))
-        self.corpus = prepare.load(self.cfg, origin.tokenizer).train
+        self.corpus = prepare.load(self.cfg, start.tokenizer(self.cfg)).train
         self.model, self.attention, self.machine, self.step = model, attention, machine, 0
         if machine.compile:
             model.compile(fullgraph=attention.traceable)

@@ -61,5 +61,5 @@ class Objective:
 
 
 def prefix_at_split(rows: list[Row]) -> list[Row]:
-    """The text before each piece's split becomes its prefix."""
-    return [[piece._replace(prefix=piece.split) for piece in row] for row in rows]
+    """The text before each piece's split becomes its prefix, if any target follows."""
+    return [[p._replace(prefix=p.split) if p.split <= p.length else p for p in row] for row in rows]

@@ -14,7 +14,7 @@ BUFFER_DOCUMENTS, BUFFER_ROWS = 4096, 512  # a buffer holds about the larger of 
 class Piece(NamedTuple):
     start: int  # where its inputs begin in the token stream
     length: int
-    split: int  # from 1 to length: the targets from position split - 1 on are its suffix
+    split: int  # from 1: the targets from position split - 1 on, if any, are its suffix
     prefix: int = 1  # the P that a mask is given; targets before position P - 1 carry no loss
 
 
@@ -127,14 +127,3 @@ class TrainingRows:
             f"{len(self.bounds) - 1:,} documents, {self.bounds[-1] - self.bounds[0]:,} tokens; "
             f"rows are {fill:.1%} full and {several:.0%} hold several documents"
         )
-
-
-def validation_rows(bounds: np.ndarray, size: int, max_tokens: int) -> Rows:
-    """Pieces and split points that no seed, mask, batch size or number of ranks can change."""
-    rng, n = np.random.default_rng(0), len(bounds) - 1
-    documents = shuffled(n, rng, 0, min(n, max_tokens or n))
-    starts, ends = bounds[documents], bounds[documents + 1]
-    pieces = rng.permutation(cut(starts, ends - starts, size, size))
-    if max_tokens:
-        pieces = pieces[: np.searchsorted(np.cumsum(pieces[:, 1]), max_tokens) + 1]
-    return Rows(with_splits(pieces, rng), size)

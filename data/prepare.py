@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from config import Config, keys
-from data import cache, hub, sources, split
+from data import cache, deal, hub, sources
 from data.shards import Corpus, open_shard
-from data.sources import RECORD
+from data.sources import MANIFEST
 from data.tokenizer import Tokenizer
 from system import cli
 from system.errors import UserError, one_line_errors
 from system.files import sync, write_text
+from system.source import digests
 
 FORMAT = 1
 LENGTHS = "byte_lengths.npy"
@@ -43,13 +44,13 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     val = shard_files(paths[-1], "val")
     if paths[-1].is_file() and (cfg.val_data or cfg.val_fraction == 1):
         val = [paths[-1]]
-    record = read_record(paths[-1])
-    eot = record["eot"] if record else tokenizer.eot
-    vocab_size = record["vocab_size"] if record else tokenizer.vocab_size
+    manifest = read_manifest(paths[-1])
+    eot = manifest["eot"] if manifest else tokenizer.eot
+    vocab_size = manifest["vocab_size"] if manifest else tokenizer.vocab_size
     data = Data(
         Corpus(shards[0], eot, vocab_size),
         Corpus(val, eot, vocab_size),
-        np.load(folder_of(paths[-1]) / LENGTHS) if record else None,
+        np.load(folder_of(paths[-1]) / LENGTHS) if manifest else None,
     )
     if len(data.val.bounds) < 2:
         raise UserError(
@@ -66,13 +67,13 @@ def tokenizer_of(data: str) -> str | None:
     path = Path(data)
     with suppress(UserError):  # `load` reports it, unless it finds the text in the cache
         if names := hub_shards(data):
-            if RECORD not in names:
+            if MANIFEST not in names:
                 return "gpt2"
-            path = hub.download(data, RECORD).parent
+            path = hub.download(data, MANIFEST).parent
     if sources.built_in(data) or not is_shards(path) or (folder_of(path) / "meta.pkl").exists():
         return None
-    if record := read_record(path):
-        return record["tokenizer"]
+    if manifest := read_manifest(path):
+        return manifest["tokenizer"]
     files = [path] if path.is_file() else shard_files(path, "train") + shard_files(path, "val")
     return "gpt2" if open_shard(files[0]).dtype.itemsize == 2 else None
 
@@ -111,18 +112,19 @@ def ready(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
             cache.say(f"{path}: max_tokens does not apply to local shards; all of them are used")
         return path, [path] if path.is_file() else shard_files(path, "train")
     folder = cache_entry(cfg, tokenizer)
-    if not read_record(folder, unfinished=True).get("finished"):
+    if not read_manifest(folder, unfinished=True).get("finished"):
         if hub_shards(cfg.data):
             return download(cfg, tokenizer)
         with cache.locked(folder):
-            if not read_record(folder, unfinished=True).get("finished"):
+            if not read_manifest(folder, unfinished=True).get("finished"):
                 prepare([cfg], tokenizer, folder, key=folder.name)
     return folder, shard_files(folder, "train")
 
 
 def cache_entry(cfg: Config, tokenizer: Tokenizer) -> Path:
     settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
-    return cache.entry("corpus", FORMAT, settings)
+    code = digests("data/prepare.py", skipping=("system/", "config.py"))  # tokenizers and readers
+    return cache.entry("corpus", FORMAT, settings, code)
 
 
 def require_tokenizer(path: Path, tokenizer: Tokenizer) -> None:
@@ -131,7 +133,7 @@ def require_tokenizer(path: Path, tokenizer: Tokenizer) -> None:
             f"{path} is in nanoGPT's character vocabulary (meta.pkl), which is not read; "
             "give its text instead: --data=input.txt --tokenizer=bytes"
         )
-    made_by = read_record(path).get("tokenizer", tokenizer.name)
+    made_by = read_manifest(path).get("tokenizer", tokenizer.name)
     if made_by != tokenizer.name:
         raise UserError(
             f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
@@ -153,7 +155,7 @@ def download(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
     if not (val if cfg.val_fraction else train):
         side = "val" if cfg.val_fraction else "train"
         raise UserError(f"{cfg.data} has no *{side}*.bin shard; change --data or --val_data")
-    beside = [name for name in names if name in (RECORD, LENGTHS, "meta.pkl")]
+    beside = [name for name in names if name in (MANIFEST, LENGTHS, "meta.pkl")]
     for name in beside + (val or train[:1]):
         folder = hub.download(cfg.data, name).parent
     require_tokenizer(folder, tokenizer)
@@ -167,11 +169,11 @@ def download(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
 
 
 def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: object) -> None:
-    """Builds the shards aside, then moves them in. Replaces only what the old record lists.
+    """Builds the shards aside, then moves them in. Replaces only what the old manifest lists.
 
     It goes on from an interrupted call with the same `key`, which stands for sources and settings.
     """
-    old = read_record(folder, unfinished=True).get("files", [])
+    old = read_manifest(folder, unfinished=True).get("files", [])
     for path in folder.glob("*"):
         if OUR_NAMES.fullmatch(path.name) and path.name not in old:
             raise UserError(f"{path} is in the way and is not nanomask's; choose another --out_dir")
@@ -184,21 +186,25 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: 
         shutil.rmtree(staging, ignore_errors=True)
     try:
         for number, cfg in enumerate(configs):
-            split.write_shards(cfg, tokenizer, staging, work / str(number))
+            deal.write_shards(cfg, tokenizer, staging, work / str(number))
         np.save(staging / LENGTHS, byte_lengths)
         sync(staging / LENGTHS)
         new = sorted(path.name for path in staging.iterdir() if path != work)
-        record = {"format": FORMAT, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
-        record |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
-        write_text(folder / RECORD, json.dumps(record | {"finished": False, "files": old + new}))
+        manifest = {"format": FORMAT, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
+        manifest |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
+        write_text(
+            folder / MANIFEST, json.dumps(manifest | {"finished": False, "files": old + new})
+        )
         for name in filter(OUR_NAMES.fullmatch, old):
             (folder / name).unlink(missing_ok=True)
         for name in new:
             (staging / name).replace(folder / name)
-        write_text(folder / RECORD, json.dumps(record | {"finished": True, "files": new}, indent=1))
+        write_text(
+            folder / MANIFEST, json.dumps(manifest | {"finished": True, "files": new}, indent=1)
+        )
         shutil.rmtree(work)
     finally:
-        if not any(work.glob(f"*/{split.PROGRESS}")):
+        if not any(work.glob(f"*/{deal.PROGRESS}")):
             shutil.rmtree(staging, ignore_errors=True)
         for path in created:
             with suppress(OSError):
@@ -212,13 +218,15 @@ def folder_of(path: Path) -> Path:
 def is_shards(path: Path) -> bool:
     if path.is_file():
         return path.suffix == ".bin"
-    return (path / RECORD).is_file() or any(SIDE.search(p.name.lower()) for p in path.glob("*.bin"))
+    return (path / MANIFEST).is_file() or any(
+        SIDE.search(p.name.lower()) for p in path.glob("*.bin")
+    )
 
 
 def shard_files(folder: Path, side: str) -> list[Path]:
     if not folder.is_dir():
         return []
-    names = read_record(folder).get("files") or sorted(os.listdir(folder))
+    names = read_manifest(folder).get("files") or sorted(os.listdir(folder))
     return [folder / name for name in on_side(names, side)]
 
 
@@ -226,18 +234,20 @@ def on_side(names: list[str], side: str) -> list[str]:
     return [name for name in names if SIDE.findall(name.lower()) == [side]]
 
 
-def read_record(path: Path, unfinished: bool = False) -> dict[str, Any]:
+def read_manifest(path: Path, unfinished: bool = False) -> dict[str, Any]:
     """What we wrote down about this folder or shard; empty if it is not one of ours."""
-    file = folder_of(path) / RECORD
+    file = folder_of(path) / MANIFEST
     if not file.is_file():
         return {}
     try:
-        record = json.loads(file.read_bytes())
-        if record["format"] > FORMAT:
-            raise UserError(f"{file} has format {record['format']}, not {FORMAT}; upgrade nanomask")
-        if not (record["finished"] or unfinished):
+        manifest = json.loads(file.read_bytes())
+        if manifest["format"] > FORMAT:
+            raise UserError(
+                f"{file} has format {manifest['format']}, not {FORMAT}; upgrade nanomask"
+            )
+        if not (manifest["finished"] or unfinished):
             raise UserError(f"preparing {file.parent} was interrupted; prepare it again")
-        return record if path.is_dir() or path.name in record["files"] else {}
+        return manifest if path.is_dir() or path.name in manifest["files"] else {}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{file} is damaged or not nanomask's; prepare into a new folder"

@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from data import cache
+from system import source
 from system.errors import UserError
 from system.files import replacing
 
@@ -108,7 +109,9 @@ class Corpus:
                 raise UserError(f"{shard.path} has 16-bit tokens, too small for this --tokenizer")
         lead = bool(self.shards) and self.shards[0].read(0, 1)[0] != eot
         self.starts = np.cumsum([int(lead), *(shard.length for shard in self.shards)])
-        index = cache.entry("index", cache.stamps(paths), eot, vocab_size)
+        index = cache.entry(
+            "index", cache.stamps(paths), eot, vocab_size, source.digest("data/shards.py")
+        )
         if not index.exists():
             with cache.locked(index):
                 if not index.exists():

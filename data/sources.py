@@ -17,7 +17,7 @@ from config import Config
 from data import cache, stdlib, tables
 from system.errors import UserError
 
-RECORD = "nanomask.json"  # describes a prepared folder
+MANIFEST = "nanomask.json"  # describes a prepared folder
 JSON = (".json", ".jsonl", ".ndjson")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (".txt", ".text", ".md", ".rst", ".parquet", *JSON, *DELIMITERS)
@@ -65,7 +65,7 @@ def files(path: Path) -> list[Path]:
     found = [path] if path.is_file() else []
     for parent, folders, names in os.walk(path, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if name[0] != "." and name != RECORD]
+        found += [Path(parent, name) for name in names if name[0] != "." and name != MANIFEST]
     return sorted(found)
 
 

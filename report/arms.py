@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from store.metrics import read_metrics
-from store.runs import RECORD, read_record
+from store.record import RUN_FILE, read_record
 from system.errors import UserError
 
 
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.settings: dict[str, Any] = read_record(folder)["experiment"]
+        self.settings: dict[str, Any] = read_record(folder).settings()
         self.seed: int = self.settings.pop("seed")
         self.targets: str = self.settings.pop("validation_targets")
         self.evaluations = {
@@ -50,7 +50,7 @@ def find_arms(folders: list[Path]) -> list[Arm]:
     """Each folder is a run, or has runs below it as a comparison's does."""
     arms: list[Arm] = []
     for top in folders:
-        found = sorted(record.parent for record in top.rglob(RECORD))
+        found = sorted(record.parent for record in top.rglob(RUN_FILE))
         for run in map(Run, found if found and top not in found else [top]):
             if not run.evaluations:
                 print(f"{run.folder} has no evaluation yet, and is left out", file=sys.stderr)

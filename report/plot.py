@@ -26,7 +26,7 @@ def series(runs: list[Run], key: str, steps: list[int]) -> np.ndarray:
     return np.array([[run.evaluations[step][key] for step in steps] for run in runs])
 
 
-def band(axes: Axes, x: np.ndarray, y: np.ndarray, style: dict[str, Any]) -> None:
+def curve(axes: Axes, x: np.ndarray, y: np.ndarray, style: dict[str, Any]) -> None:
     """The mean of (seeds, points), inside the range of the seeds."""
     axes.plot(x, y.mean(0), marker="o", markersize=3 if len(x) > 1 else 7, linewidth=1.5, **style)
     axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.2, linewidth=0)
@@ -74,13 +74,13 @@ def draw(arms: list[Arm], path: Path) -> None:
         if not steps:
             continue
         loss, tokens = series(arm.runs, "val_loss", steps), series(arm.runs, "tokens", steps)
-        band(by_tokens, tokens.mean(0), loss, style)
-        band(by_time, series(arm.runs, "seconds", steps).mean(0), loss, style)
+        curve(by_tokens, tokens.mean(0), loss, style)
+        curve(by_time, series(arm.runs, "seconds", steps).mean(0), loss, style)
         pairs = arm.paired_with(arms[0]) or [(run, arms[0].runs[0]) for run in arm.runs]
-        band(gap, tokens.mean(0), np.array([difference(a, b, steps) for a, b in pairs]), style)
+        curve(gap, tokens.mean(0), np.array([difference(a, b, steps) for a, b in pairs]), style)
         buckets = [run.evaluations[steps[-1]]["val_loss_by_position"] for run in arm.runs]
         starts = np.array([max(int(start), 4) for start in buckets[0]])  # 0 has no logarithm
-        band(by_position, starts * 1.5, np.array([list(b.values()) for b in buckets]), style)
+        curve(by_position, starts * 1.5, np.array([list(b.values()) for b in buckets]), style)
 
     loss_label = "val_loss (nats per token)"
     by_tokens.set(title="Loss against data", xlabel="training tokens", ylabel=loss_label)

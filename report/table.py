@@ -103,4 +103,4 @@ def write_csv(results: list[Result], path: Path) -> None:
         for result in results:
             # A spreadsheet would run a name that starts like a formula.
             formula = result["arm"].lstrip().startswith(("=", "+", "-", "@"))
-            writer.writerow(result | {"arm": "'" * formula + result["arm"]})
+            writer.writerow(result | {"arm": f"'{result['arm']}" if formula else result["arm"]})

@@ -1,6 +1,7 @@
 """Checkpoints: one safetensors file, with the settings and the run's progress in its header."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from config import Config
+from attention import facts
+from config import EXPERIMENT, Config
 from data.packing import Cursor
-from system.errors import UserError
+from model import GPT
+from store import behaviour, code
+from store.record import Record
+from system.errors import UserError, say
 from system.files import replacing
 
 FORMAT = 2
@@ -38,14 +43,16 @@ class Progress:
 
 
 def save(
-    path: Path, cfg: Config, rules: str, progress: Progress, **parts: dict[str, Tensor]
+    path: Path, model: GPT, record: Record, progress: Progress, optimizer: dict[str, Tensor]
 ) -> None:
-    """`rules` is the masks' fingerprint, and the parts are `model` and perhaps `optimizer`."""
-    tensors = {f"{part}.{k}": v for part, state in parts.items() for k, v in state.items()}
-    tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    tensors = {f"model.{name}": weight for name, weight in weights.items()}
+    tensors |= {f"optimizer.{name}": value.contiguous() for name, value in optimizer.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"the run diverged by step {progress.step}, so {path} is left as it was")
-    header = {"format": FORMAT, "config": asdict(cfg), "rules": rules, "progress": asdict(progress)}
+    tensors["probe"] = behaviour.probe(model.cfg, model.vocab_size, weights)
+    header = {"format": FORMAT, "config": model.cfg.stored(), "vocab_size": model.vocab_size}
+    header |= {"record": asdict(record), "progress": asdict(progress)}
     try:
         with replacing(path) as partial:
             save_file(tensors, partial, {"nanomask": json.dumps(header)})
@@ -63,10 +70,30 @@ def open_tensors(path: Path) -> Any:
         raise UserError(f"{path} is truncated or damaged ({error}); restore a copy of it") from None
 
 
+def load_weights(
+    model: GPT, weights: dict[str, Tensor], source: object, assign: bool = False
+) -> None:
+    """With allow_edits, layers may have come or gone since, and the new ones start afresh."""
+    own = model.state_dict()
+    for name in own.keys() & weights.keys():
+        if own[name].shape != weights[name].shape:
+            raise UserError(
+                f"{name} has the shape {tuple(weights[name].shape)} in {source}, and "
+                f"{tuple(own[name].shape)} in today's model.py; undo that edit, or start afresh"
+            )
+    if unmatched := sorted(own.keys() ^ weights.keys()):
+        what = f"{source} and model.py differ in {len(unmatched)} weights, such as {unmatched[0]}"
+        if not model.cfg.allow_edits:
+            raise UserError(f"{what}; undo that edit, or pass --allow_edits=true")
+        say(f"{what}; those that are new start untrained")
+        model.initialise()
+    model.load_state_dict(weights, strict=False, assign=assign)
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        self.file = open_tensors(path)
-        header = json.loads((self.file.metadata() or {}).get("nanomask", "{}"))
+        self.path, self.file = path, open_tensors(path)
+        self.header = header = json.loads((self.file.metadata() or {}).get("nanomask", "{}"))
         if not header:
             raise UserError(f"{path} is not a nanomask checkpoint; for GPT-2, name its folder")
         if header["format"] > FORMAT:
@@ -74,8 +101,42 @@ class Checkpoint:
                 f"{path} has format {header['format']}, and this nanomask reads up to {FORMAT}; "
                 "upgrade nanomask"
             )
-        self.cfg, self.rules = Config(**header["config"]), header["rules"]
-        self.format, self.progress = header["format"], Progress(**header["progress"])
+        self.cfg, self.progress = Config.restored(header["config"]), Progress(**header["progress"])
+        if header["format"] > 1:
+            self.record = Record(**header["record"])
+        else:
+            known = self.cfg.stored(*EXPERIMENT, "data") | {"mask_rules": header["rules"]}
+            self.record = Record("", known, format=1)
+
+    def require_same_rules(self) -> None:
+        """The name of the mask that the model was trained with must still mean that mask."""
+        if not facts.fingerprint(self.cfg).startswith(self.record.experiment["mask_rules"]):
+            raise self.refusal(
+                f"in masks.py, {self.cfg.mask} is not the rule that {self.path} was trained with"
+            )
+
+    def require_same_function(self, allow_edits: bool) -> None:
+        """By what the model computes, so that a refactoring or a new torch passes."""
+        if self.header["format"] == 1:
+            return say(
+                f"{self.path} is of format 1, which cannot tell if model.py was edited since"
+            )
+        try:
+            now = behaviour.probe(self.cfg, self.header["vocab_size"], self.part("model"))
+        except RuntimeError:
+            what = f"the weights in {self.path} no longer fit the model"
+        else:
+            if not (off := behaviour.deviation(now, self.file.get_tensor("probe"))):
+                return
+            what = f"the weights in {self.path} give logits up to {off:.2g} from those when saved"
+        if edits := code.edited_since(self.record, self.cfg):
+            what += f", after edits in {', '.join(edits)}"
+        if not allow_edits:
+            raise self.refusal(what)
+        say(f"{what}; going on, as allow_edits says")
+
+    def refusal(self, what: str) -> UserError:
+        return code.refusal(what, self.path.parent, self.record, f"{Path(sys.argv[0]).name} ...")
 
     def part(self, part: str) -> dict[str, Tensor]:
         names = [name for name in self.file.keys() if name.startswith(f"{part}.")]  # noqa: SIM118
@@ -83,7 +144,7 @@ class Checkpoint:
 
     def optimizer(self) -> dict[str, Tensor]:
         state = self.part("optimizer")
-        return state if self.format > 1 else optimizer_of_format_1(state)
+        return state if self.header["format"] > 1 else optimizer_of_format_1(state)
 
 
 def optimizer_of_format_1(old: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -92,9 +153,9 @@ def optimizer_of_format_1(old: dict[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in old.items():
         weight, _, moment = key.rpartition(".")
         if moment == "momentum":
-            state[key] = tensor
+            state[f"{weight}.Muon.momentum"] = tensor
         elif moment == "mean":
-            state[f"{weight}.exp_avg"] = tensor
-            state[f"{weight}.exp_avg_sq"] = old[f"{weight}.square"]
-            state[f"{weight}.step"] = old["updates"].float()
+            state[f"{weight}.AdamW.exp_avg"] = tensor
+            state[f"{weight}.AdamW.exp_avg_sq"] = old[f"{weight}.square"]
+            state[f"{weight}.AdamW.step"] = old["updates"].float()
     return state

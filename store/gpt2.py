@@ -1,6 +1,7 @@
 """GPT-2 as transformers stores it: its settings, and its names for our weights."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ NAMES = {
     ".out.": ".c_proj.",
     "norm.": "ln_f.",
 }
+UNUSED = re.compile(r"\.attn\.(masked_)?bias$|^lm_head\.")  # stored masks, and the tied head
 # What our model computes. A config.json that says otherwise describes another one.
 ASSUMED = {
     "model_type": "gpt2",
@@ -74,7 +76,14 @@ def settings(folder: Path) -> dict[str, Any]:
     return SWITCHES | shape | rest
 
 
-def weights(folder: Path, names: list[str]) -> dict[str, Tensor]:
+def our_name(name: str) -> str:
+    name = name.removeprefix("transformer.")
+    for ours, theirs in NAMES.items():
+        name = re.sub(rf"\b{re.escape(theirs)}", ours, name)
+    return name
+
+
+def weights(folder: Path) -> dict[str, Tensor]:
     file = open_tensors(folder / "model.safetensors")
-    stem = "" if "wte.weight" in file.keys() else "transformer."  # noqa: SIM118
-    return {name: flip(name, file.get_tensor(stem + their_name(name))).float() for name in names}
+    names = {our_name(name): name for name in file.keys() if not UNUSED.search(name)}  # noqa: SIM118
+    return {ours: flip(ours, file.get_tensor(theirs)).float() for ours, theirs in names.items()}

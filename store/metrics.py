@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +72,7 @@ class Log:
                     resume="allow",
                     dir=folder,
                 )
-                self.wandb.config.update(asdict(cfg), allow_val_change=True)
+                self.wandb.config.update(cfg.stored(), allow_val_change=True)
                 # wandb's own counter would drop the steps that are replayed after a crash.
                 self.wandb.define_metric("*", step_metric="step")
 

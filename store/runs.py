@@ -1,65 +1,40 @@
 """A run's folder: the experiment that it holds, its checkpoints, and who may write there."""
 
-import hashlib
-import json
 import math
-import re
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from attention import facts
-from attention.rule import Mask
-from config import Config
+from config import EXPERIMENT, Config
 from model import GPT
-from store import checkpoint
+from store import checkpoint, code, identity
 from store.checkpoint import BEST, LATEST, Checkpoint, Progress
-from store.metrics import METRICS, Log, require_wandb_login
+from store.metrics import METRICS, Log, read_metrics, require_wandb_login
+from store.record import RUN_FILE, Record, read_record
 from system import engine
-from system.errors import UserError
+from system.errors import UserError, say
 from system.files import write_text
 from system.machine import Machine
 
-RECORD, CONFIG = "run.json", "config.yaml"
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^\w.=]+", "-", text).strip("-.")[:120]
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    try:
-        return json.loads((folder / RECORD).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise UserError(f"{folder} is not a run's folder: it has no readable {RECORD}") from None
+CONFIG = "config.yaml"
 
 
 class RunFolder:
     """Every rank calls every method, and rank 0 does the writing."""
 
-    def __init__(self, cfg: Config, machine: Machine, masks: list[Mask], data: str, targets: str):
-        # All that decides the run's numbers. Data and mask rules count by their fingerprints.
-        self.rules = facts.fingerprint(masks, cfg.block_size)
-        self.experiment: dict[str, Any] = cfg.group("mask", "model", "train") | {
-            "tokenizer": cfg.tokenizer,
-            "mask_rules": self.rules,
-            "data_content": data,
-            "validation_targets": targets,
-            "extended_from": [],  # earlier values of max_iters: the rate followed their schedules
-        }
-        digest = hashlib.sha256(json.dumps(self.experiment).encode()).hexdigest()
-        self.path = Path(cfg.out_dir or f"out/{slug(cfg.mask)}-{digest[:8]}")
-        self.cfg, self.machine = replace(cfg, out_dir=str(self.path)), machine
+    def __init__(
+        self, cfg: Config, machine: Machine, experiment: dict[str, Any], start: dict[str, Any]
+    ) -> None:
+        self.cfg, self.machine, self.path = cfg, machine, Path(cfg.out_dir)
+        self.record = Record(uuid.uuid4().hex[:16], experiment, start=start)
         self.metrics: Log | None = None
         self.saved_step, self.saved_at = 0, time.monotonic()
 
@@ -77,33 +52,59 @@ class RunFolder:
                     raise UserError(
                         f"{self.path} is in use by a live run; stop it or choose another out_dir"
                     ) from None
-                if any((self.path / f).exists() for f in (RECORD, CONFIG, METRICS, LATEST, BEST)):
-                    self.require_same_experiment()
+                self.take_over_record()
             with self.machine.connected():
                 yield
 
-    def require_same_experiment(self) -> None:
-        if not (self.path / RECORD).exists():
-            raise UserError(f"{self.path} has files that a run would replace; use another out_dir")
-        before = read_record(self.path)["experiment"]
-        self.experiment["extended_from"] = before.pop("extended_from")
-        if before["max_iters"] < self.cfg.max_iters:
-            self.experiment["extended_from"].append(before.pop("max_iters"))
-        differences = "; ".join(
-            f"{key} is {was} there and {self.experiment[key]} here"
-            for key, was in before.items()
-            if was != self.experiment[key]
-        )
+    def take_over_record(self) -> None:
+        """Goes on from the folder's record, if that is of this experiment and this code."""
+        if not (self.path / RUN_FILE).exists():
+            if any(
+                (self.path / name).exists() for name in (CONFIG, METRICS, LATEST, BEST, "source")
+            ):
+                raise UserError(
+                    f"{self.path} has files that a run would replace; use another out_dir"
+                )
+            return
+        has_weights = (self.path / LATEST).exists()
+        if not has_weights and not read_metrics(self.path):
+            return  # it never took a step
+        record, now, start = read_record(self.path), self.record.experiment, self.record.start
+        differences = identity.differences(record, now)
+        if record.experiment["max_iters"] < self.cfg.max_iters:
+            del differences["max_iters"]
+            record.experiment["extended_from"].append(record.experiment["max_iters"])
         if differences:
             raise UserError(
-                f"{self.path} holds another experiment ({differences}); choose another out_dir"
+                f"{self.path} holds another experiment ({'; '.join(differences.values())}); "
+                "choose another out_dir"
             )
+        if edits := identity.edits(record, now, self.cfg):
+            code.require_unedited(self.path, record, self.cfg, edits)
+            say(f"{self.path} was made by other code, in {', '.join(edits)}: allowed")
+            self.note_allowed(edits)
+        if not has_weights:
+            return  # all of it is worked out again
+        if not record.code:
+            say(f"{self.path} is of format 1, which cannot tell if the code was edited since")
+        if start and record.start and start["weights"] != record.start["weights"]:
+            say(f"{self.cfg.init_from} has changed since {self.path} began from it")
+        record.allowed_edits += self.record.allowed_edits
+        record.experiment |= {key: now[key] for key in ("max_iters", "mask_rules")}
+        self.record = record
+
+    def note_allowed(self, edits: list[str]) -> None:
+        """Written at once, since a finished run writes nothing else."""
+        self.record.allowed_edits.append(edits)
+        unchanged = read_record(self.path)
+        unchanged.allowed_edits.append(edits)
+        unchanged.write(self.path)
 
     def resume(self, model: GPT, optimizer: Optimizer, scaler: GradScaler) -> Progress:
         progress = Progress()
         if (self.path / LATEST).exists():
             saved = Checkpoint(self.path / LATEST)
-            model.load_state_dict(saved.part("model"))
+            checkpoint.load_weights(model, saved.part("model"), saved.path)
             engine.restore_state(model, optimizer, scaler, saved.optimizer())
             progress = saved.progress
         self.saved_step = step = progress.step
@@ -120,14 +121,16 @@ class RunFolder:
             yield
             return
         for label, text in (summary | ({"resuming": f"from step {step}"} if step else {})).items():
-            self.machine.say(f"{label + ':':12}{text}")
-        known = (self.path / RECORD).exists()
-        run_id = read_record(self.path)["id"] if known else uuid.uuid4().hex[:16]
-        record = {"id": run_id, "experiment": self.experiment}
-        write_text(self.path / RECORD, json.dumps(record, indent=1))
-        settings = self.cfg.group("data", "mask", "model", "train", "run")
+            say(f"{label + ':':12}{text}")
+        if not (self.path / RUN_FILE).exists():
+            self.record.write(self.path)  # first, so that whatever follows is known to be ours
+        code.keep_copy(self.path, self.record, self.cfg, step)
+        self.record.dtypes = sorted({*self.record.dtypes, self.machine.dtype_name})
+        self.record.write(self.path)
+        settings = self.cfg.stored("data", *EXPERIMENT, "run")
+        del settings["allow_edits"]  # to be asked for each time
         write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False))
-        with closing(Log(self.cfg, run_id, step, mfu_per_rate)) as self.metrics:
+        with closing(Log(self.cfg, self.record.id, step, mfu_per_rate)) as self.metrics:
             yield
 
     def log(self, line: dict[str, Any]) -> None:
@@ -146,12 +149,9 @@ class RunFolder:
         state = engine.saved_state(model, optimizer, scaler)
         if self.metrics:
             self.metrics.sync()  # no checkpoint may be ahead of the log
-            self.write(LATEST, progress, model=model.state_dict(), optimizer=state)
+            checkpoint.save(self.path / LATEST, model, self.record, progress, state)
         self.saved_step, self.saved_at = progress.step, time.monotonic()
 
     def keep_if_best(self, model: GPT, progress: Progress) -> None:
         if self.metrics and progress.line.get("val_loss", math.inf) < self.metrics.best:
-            self.write(BEST, progress, model=model.state_dict())
-
-    def write(self, name: str, progress: Progress, **parts: dict[str, Tensor]) -> None:
-        checkpoint.save(self.path / name, self.cfg, self.rules, progress, **parts)
+            checkpoint.save(self.path / BEST, model, self.record, progress, {})

@@ -1,38 +1,31 @@
-"""YAML files and flags, read into settings. Imports no torch, so that --help answers at once."""
+"""YAML files and flags, read into settings."""
 
 import argparse
 import difflib
 import os
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from types import NoneType
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
-from config import Config, keys
+from config import EXPERIMENT, SETTINGS, keys
 from system.errors import UserError
+from system.source import HOME
+from system.values import written
 
-HOME = Path(__file__).resolve().parents[1]
-TRAIN_KEYS = keys("data", "mask", "model", "train", "run")
-SAMPLE_KEYS = [*keys("sample", "mask"), "init_from", "seed", "device", "dtype"]
+TRAIN_KEYS = keys("data", *EXPERIMENT, "run")
+SAMPLE_KEYS = [
+    *keys("sample", "mask", "yours"),
+    "init_from",
+    "allow_edits",
+    "seed",
+    "device",
+    "dtype",
+]
 PATHS = ("data", "val_data", "init_from", "out_dir", "prompt_file")
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in BOOLEANS:
-        raise ValueError(text)
-    return BOOLEANS[text.lower()]
-
-
-def integer(text: str) -> int:
-    """Also reads 1e9, as token counts are usually written."""
-    if not float(text).is_integer():
-        raise ValueError(text)
-    return int(float(text))
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,16 +41,17 @@ class Parser(argparse.ArgumentParser):
         )
         self.accepted = accepted
         groups: dict[str, Any] = {}
-        for f in (f for f in fields(Config) if f.name in accepted):
-            how: dict[str, Any] = {"type": integer if f.type is int else f.type, "metavar": "X"}
-            if f.type in (bool, bool | None):
-                how = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
-            elif get_args(f.type):
-                how = {"type": str.lower, "choices": get_args(f.type)}
-            default = "" if f.default in ("", None) else f" (default: {f.default})"
-            name = f.metadata["group"]
-            groups[name] = groups.get(name) or self.add_argument_group(name)
-            groups[name].add_argument(f"--{f.name}", help=f.metadata["help"] + default, **how)
+        for s in (s for s in SETTINGS.values() if s.name in accepted):
+            how: dict[str, Any] = {"type": s.read, "metavar": "X"}
+            if s.type in (bool, bool | None):
+                how |= {"nargs": "?", "const": True, "metavar": "BOOL"}
+            elif get_origin(s.type) is Literal:
+                how["metavar"] = "{" + written(get_args(s.type)) + "}"
+            default = "" if s.default in ("", None) else f" (default: {written(s.default)})"
+            if s.group not in groups:
+                groups[s.group] = self.add_argument_group(s.group)
+            text = (s.help + default).replace("%", "%%")
+            groups[s.group].add_argument(f"--{s.name}", help=text, **how)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -89,19 +83,23 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{path} is not YAML in UTF-8: {error}")
         if root is None:
             return []
-        if not isinstance(root, yaml.MappingNode) or any(
-            n.id != "scalar" for pair in root.value for n in pair
-        ):
-            self.error(f"{path} must be flat, with one `key: value` on each line")
+        flat = f"{path} must be flat, with one `key: value` on each line"
+        if not isinstance(root, yaml.MappingNode):
+            self.error(flat)
         flags = {}
         for key_node, value in root.value:
-            key, where = key_node.value.lower(), f"{path}, line {key_node.start_mark.line + 1}: "
-            if key not in Config.__dataclass_fields__:
+            items = value.value if value.id == "sequence" else [value]
+            if any(node.id != "scalar" for node in (key_node, *items)):
+                self.error(flat)
+            key = key_node.value if key_node.value in SETTINGS else key_node.value.lower()
+            where = f"{path}, line {key_node.start_mark.line + 1}: "
+            if key not in SETTINGS:
                 self.unknown(key, where)
             if key in flags:
                 self.error(f"{where}{key} is set twice; keep one")
-            if key in self.accepted and not value.tag.endswith(":null"):
-                flags[key] = f"--{key}={value.value}"
+            unset = value.tag.endswith(":null")
+            if key in self.accepted and (not unset or NoneType in get_args(SETTINGS[key].type)):
+                flags[key] = f"--{key}={'none' if unset else ','.join(n.value for n in items)}"
         return list(flags.values())
 
     def unknown(self, key: str, where: str = "") -> NoReturn:

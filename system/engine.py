@@ -58,9 +58,11 @@ def communicating(model: nn.Module, now: bool) -> AbstractContextManager:
 
 
 def own_part(model: nn.Module, optimizer: Optimizer) -> tuple[Optimizer, dict[str, Tensor]]:
-    """This rank's optimiser, and its weights by name, in its order."""
+    """This rank's optimiser, and its weights in its order, named as in `head.AdamW`."""
     own, names = getattr(optimizer, "optim", optimizer), {p: n for n, p in model.named_parameters()}
-    return own, {names[p]: p for group in own.param_groups for p in group["params"]}
+    return own, {
+        f"{names[p]}.{g['optimizer'].__name__}": p for g in own.param_groups for p in g["params"]
+    }
 
 
 def saved_state(model: nn.Module, optimizer: Optimizer, scaler: GradScaler) -> dict[str, Tensor]:

@@ -5,7 +5,6 @@ import os
 import platform
 import random
 import signal
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -37,7 +36,8 @@ class Machine:
         elif platform.libc_ver()[0] == "glibc":
             keep_freed_memory()
         auto = "bfloat16" if self.has_flash else "float16" if self.is_cuda else "float32"
-        self.dtype: torch.dtype = getattr(torch, auto if cfg.dtype == "auto" else cfg.dtype)
+        self.dtype_name = auto if cfg.dtype == "auto" else cfg.dtype
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         # Triton, which the compiler needs, has no kernels for cards before Volta.
         compiles = self.is_cuda and torch.cuda.get_device_capability() >= (7, 0)
         self.compile = compiles if cfg.compile is None else cfg.compile
@@ -47,11 +47,7 @@ class Machine:
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.is_cuda else self.device.type
         mode = "compiled" if self.compile else "eager"
-        return f"{self.world_size} x {name}, {str(self.dtype).removeprefix('torch.')}, {mode}"
-
-    def say(self, text: str) -> None:
-        if self.rank == 0:
-            print(text, file=sys.stderr, flush=True)
+        return f"{self.world_size} x {name}, {self.dtype_name}, {mode}"
 
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.dtype)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import numpy as np
 import torch
 from safetensors.torch import load_file
@@ -111,10 +112,13 @@ def command(script, *args, ranks=0, **settings):
     return [sys.executable, *launcher, str(ROOT / script), *map(str, args), *flags(settings)]
 
 
-def shell(script, *args, ok=True, **settings):
-    done = subprocess.run(
-        command(script, *args, **settings), capture_output=True, text=True, timeout=500
-    )
+def shell(script, *args, ok=True, ranks=0, **settings):
+    """Runs a command in a process of its own, forked from one that has only torch imported."""
+    line = command(script, *args, ranks=ranks, **settings)
+    if ranks:
+        done = subprocess.run(line, capture_output=True, text=True, timeout=500)
+    else:
+        done = forked.run(line[1:])
     assert (done.returncode == 0) == ok, done.stderr
     return done
 
@@ -138,7 +142,9 @@ def assert_same_run(a, b, tolerance=0.0):
 def edited_copy(*edits, folder="source"):
     """A copy of the product with each (file, old text, new text) applied, as a user would."""
     if not Path(folder).exists():
-        ignored = shutil.ignore_patterns(".*", "out", "tests", "docs", "build", "*.egg-info")
+        ignored = shutil.ignore_patterns(
+            ".*", "__pycache__", "bench", "out", "tests", "docs", "build", "*.egg-info"
+        )
         shutil.copytree(ROOT, folder, ignore=ignored)
     for file, old, new in edits:
         text = Path(folder, file).read_text()

@@ -72,7 +72,7 @@ def test_a_float16_run_lowers_a_scale_that_overflows_and_then_learns(tiny, monke
     log = lines(run(tiny, "run", dtype="float16", max_iters=25))
     skipped = sum(line["grad_norm"] == 0 for line in log)
     assert skipped and tensors("run")["optimizer.scaler.scale#"] == 2 ** (26 - skipped)
-    assert tensors("run")["optimizer.head.step"] == 25 - skipped and log[-1]["val_loss"] < 3
+    assert tensors("run")["optimizer.head.AdamW.step"] == 25 - skipped and log[-1]["val_loss"] < 3
 
 
 class Counting(torch.optim.Optimizer):

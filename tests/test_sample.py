@@ -104,7 +104,7 @@ def test_a_hand_written_mask_trains_and_samples_until_its_rule_is_edited(tiny, c
     sample({"init_from": "run", "prompt": "the", "max_new_tokens": 5})
     assert capsys.readouterr().out.startswith("the")
     MASKS["sinks"] = MASKS["causal"]
-    with pytest.raises(UserError, match="not the rule that run was trained with"):
+    with pytest.raises(UserError, match="not the rule that run.* was trained with"):
         sample({"init_from": "run"})
-    with pytest.raises(UserError, match="mask_rules is"):
+    with pytest.raises(UserError, match="other code, in masks.py"):
         run(tiny, "run", mask="sinks")

@@ -2,8 +2,6 @@ import json
 import math
 import random
 import shutil
-import subprocess
-import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -103,10 +101,12 @@ def test_mfu_counts_the_matrices_and_the_visible_pairs(tiny, monkeypatch):
 def test_validation_equals_a_loop_over_pieces(tiny, mask):
     model, data, validation = scored(tiny, mask=mask)
     everything, suffixes = [], []
-    for piece in (piece for row in validation.rows for piece in row):
+    for piece in (piece for row in validation.held_out.rows for piece in row):
         tokens = tokens_of(data.val, piece)
         for P, losses in ((1, everything), (piece.split, suffixes)):
-            logits = logits_of(model, tokens[None, :-1], [[(piece.length, P)]])[0]
+            logits = logits_of(model, tokens[None, :-1], [[(piece.length, min(P, piece.length))]])[
+                0
+            ]
             losses += F.cross_entropy(logits, tokens[1:], reduction="none")[P - 1 :].tolist()
     metrics = validation.evaluate(model)
     assert len(everything) == data.val.bounds[-1]
@@ -120,11 +120,14 @@ def test_the_scored_targets_are_the_same_for_every_mask_batch_size_and_number_of
         found = []
         for rank in range(ranks):
             model, _, validation = scored(tiny, rank, ranks, **settings)
-            rows = Objective.of(model.cfg).suffix_rows(validation.rows) or validation.rows
+            rows = (
+                Objective.of(model.cfg).suffix_rows(validation.held_out.rows)
+                or validation.held_out.rows
+            )
             for batch in validation.batches(rows):
                 columns = batch.inputs, batch.targets, batch.layout.position
                 found += torch.stack(columns, -1)[batch.in_suffix].tolist()
-        return sorted(found), validation.fingerprint
+        return sorted(found), validation.held_out.fingerprint
 
     expected = targets()
     assert len(expected[0]) > 100
@@ -268,15 +271,6 @@ def test_shipped_configs_are_valid_and_the_demo_is_the_default():
     read = cli.Parser(None, cli.TRAIN_KEYS).settings
     configs = {path.stem: Config(**read([str(path)])) for path in ROOT.glob("configs/**/*.yaml")}
     assert configs["demo"] == Config() and configs["124m_8k"].block_size == 8192
-
-
-def test_help_loads_no_torch():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", ROOT / "train.py", "--help"],
-        capture_output=True,
-        text=True,
-    )
-    assert "--document_mask" in done.stdout and " torch" not in done.stderr
 
 
 def test_a_runs_config_repeats_it(tiny):

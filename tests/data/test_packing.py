@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from config import Config
 from data import packing
 from data.batches import collate
+from data.heldout import validation_rows
 from data.objective import Objective, prefix_at_split
-from data.packing import Piece, TrainingRows, validation_rows
+from data.packing import Piece, TrainingRows
 from system.ops import IGNORE
 
 
@@ -30,8 +31,8 @@ def covered(rows):
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=60), st.integers(1, 33))
 def test_every_token_is_a_target_once_and_only_long_documents_are_cut(lengths, size):
-    bounds = np.cumsum([0, *lengths])
-    for rows in (epoch(TrainingRows(bounds, size, seed=1)), list(validation_rows(bounds, size, 0))):
+    bounds, cfg = np.cumsum([0, *lengths]), Config(block_size=size, eval_tokens=0)
+    for rows in (epoch(TrainingRows(bounds, size, seed=1)), list(validation_rows(bounds, cfg))):
         assert covered(rows) == Counter(range(bounds[-1]))
         for row in rows:
             assert sum(piece.length for piece in row) <= size
@@ -39,7 +40,23 @@ def test_every_token_is_a_target_once_and_only_long_documents_are_cut(lengths, s
                 i = np.searchsorted(bounds, piece.start, "right") - 1
                 assert piece.start + piece.length <= bounds[i + 1]
                 assert piece.length == lengths[i] or lengths[i] > size
-                assert 1 <= piece.split <= piece.length
+    assert all(
+        1 <= p.split <= p.length for row in epoch(TrainingRows(bounds, size, 1)) for p in row
+    )
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=20), st.integers(0, 19), st.integers(1, 9))
+def test_whether_a_target_is_scored_does_not_depend_on_the_text_after_it(lengths, which, more):
+    def scored(lengths):
+        bounds = np.cumsum([0, *lengths])
+        rows = validation_rows(bounds, Config(block_size=40, eval_tokens=100))
+        pieces = [p for row in rows for p in row if p.start == bounds[which]]
+        return [q for p in pieces for q in range(p.split - 1, p.length)]
+
+    which %= len(lengths)
+    longer = [n + more * (i == which) for i, n in enumerate(lengths)]
+    assert scored(lengths) == [q for q in scored(longer) if q < lengths[which]]
 
 
 def test_buffers_cover_the_epoch_and_a_cursor_resumes_anywhere(monkeypatch):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from config import Config
-from data import hub, prepare, shards, sources, split, stdlib
+from data import deal, hub, prepare, shards, sources, stdlib
 from data.prepare import load, tokenizer_of
 from data.tokenizer import Tokenizer
 from system.errors import UserError
@@ -145,7 +145,7 @@ def test_of_several_processes_one_prepares_and_none_imports_a_heavy_package(tmp_
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_stays_far_below_the_size_of_the_corpus(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(split, "CORES", 2)
+    monkeypatch.setattr(deal, "CORES", 2)
     (tmp_path / name).write_text((json.dumps("word " * 2000) + "\n") * 6000)
     tracemalloc.start()
     try:
@@ -312,9 +312,9 @@ def test_packages_give_their_functions_without_being_imported(tmp_path, monkeypa
 @pytest.fixture
 def six_files(tmp_path, monkeypatch):
     """A folder whose files each hold a blank record. Progress is saved after every file."""
-    monkeypatch.setattr(split, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(deal, "SAVE_SECONDS", 0)
     monkeypatch.setattr(sources, "CHUNK_CHARS", 500)
-    monkeypatch.setattr(split, "CORES", 1)
+    monkeypatch.setattr(deal, "CORES", 1)
     (tmp_path / "in").mkdir()
     for i in range(6):
         jsonl(tmp_path / f"in/train-{i}.jsonl", ["", f"file {i}", *random_texts(20, i), f"end {i}"])
@@ -361,7 +361,7 @@ def test_an_interrupted_preparation_goes_on_to_the_same_shards_and_counts(
     six_files, tmp_path, monkeypatch, capsys, flag
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(split, "SAVE_SECONDS", 1000)
+        patch.setattr(deal, "SAVE_SECONDS", 1000)
         command(patch, six_files, "--out_dir=whole", flag)
     expected = counts(capsys)
     interrupt(monkeypatch, lambda: command(monkeypatch, six_files, "--out_dir=out", flag))
@@ -375,7 +375,7 @@ def test_an_interrupted_preparation_goes_on_to_the_same_shards_and_counts(
 def test_a_killed_preparation_goes_on_in_the_cache(six_files, monkeypatch):
     script = (
         "import os, sys; from data.prepare import *; from data import tables\n"
-        "split.SAVE_SECONDS, split.CORES, sources.CHUNK_CHARS = 0, 1, 500\n"
+        "deal.SAVE_SECONDS, deal.CORES, sources.CHUNK_CHARS = 0, 1, 500\n"
         "tables.as_text = lambda text, _: os.kill(os.getpid(), 9) if text == 'end 3' else text\n"
         "load(Config(data=sys.argv[1]), Tokenizer('bytes'))"
     )
@@ -431,7 +431,7 @@ def test_max_tokens_stops_the_stream_and_its_cache_entry_needs_no_hub(hub_text, 
     def offline(name):
         raise UserError("offline")
 
-    monkeypatch.setattr(split, "SAVE_SECONDS", 1000)
+    monkeypatch.setattr(deal, "SAVE_SECONDS", 1000)
     read = files_read(monkeypatch)
     expected = sides(hub_text, max_tokens=1000)
     assert read == [0]

@@ -84,7 +84,7 @@ def test_a_signal_saves_the_step_and_a_second_process_is_refused(long, number):
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
         assert process.wait(30) == 128 + number
-    assert tensors("run")["optimizer.head.step"] == lines("run")[-1]["step"] < 120
+    assert tensors("run")["optimizer.head.AdamW.step"] == lines("run")[-1]["step"] < 120
     assert_same_run(run(long, "run"), run(long, "whole"))
 
 
@@ -114,7 +114,7 @@ def test_torchrun_stops_all_ranks_together_and_one_process_goes_on(tiny):
         wait_for(lambda: logged("run") > 3, process)
         process.terminate()
         process.wait(25)
-    assert tensors("run")["optimizer.head.step"] == lines("run")[-1]["step"] < 60
+    assert tensors("run")["optimizer.head.AdamW.step"] == lines("run")[-1]["step"] < 60
     assert_same_run(run(settings, "run", micro_batch_size=2), run(settings, "one"), tolerance=2e-3)
 
 
@@ -227,8 +227,12 @@ def test_format_1_still_opens(capsys):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format1", ".", dirs_exist_ok=True)
     stored = lines("run")
     again = lines(run({"init_from": "run", "eval_only": True, "device": "cpu"}, "again"))
-    assert again[0]["val_loss"] == pytest.approx(stored[-1]["val_loss"], abs=1e-4)
+    assert again[0]["val_loss_all"] == pytest.approx(stored[-1]["val_loss_all"], abs=1e-4)
+    assert abs(again[0]["val_loss"] - stored[-1]["val_loss"]) > 0.01  # scored without the bias
     sample({"init_from": "run", "prompt": "12 is", "temperature": 0, "device": "cpu"})
     assert capsys.readouterr().out == "12 is a number.\n"
     shell("train.py", "run/config.yaml", max_iters=stored[-1]["step"] + 1)
-    assert lines("run")[:-1] == stored and lines("run")[-1]["train_loss"] < 1
+    assert lines("run")[:-1] == stored
+    shell("train.py", "run/config.yaml", max_iters=110)
+    # As the release that wrote the fixture goes on, from its optimiser state and with its scoring.
+    assert lines("run")[-1]["val_loss"] == pytest.approx(0.13366, abs=2e-4)

@@ -14,7 +14,7 @@ from data.tokenizer import Tokenizer
 from export import export
 from sample import sample
 from store import gpt2
-from store.origin import Origin
+from store.settings import resolve
 from system.errors import UserError
 
 TEXTS = [
@@ -39,7 +39,8 @@ def theirs(folder):
 
 
 def our_logits(source, tokens, **settings):
-    model = Origin({"init_from": str(source), "device": "cpu"} | settings).model().eval()
+    cfg, start = resolve({"init_from": str(source), "device": "cpu"} | settings)
+    model = start.model(cfg).eval()
     return logits_of(model, tokens, [[(tokens.shape[1], 1)]])
 
 

@@ -1,0 +1,75 @@
+"""The code that decides a run's numbers, and what follows when it has been edited."""
+
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from config import Config
+from masks import MASKS
+from store.record import Record
+from system import source
+from system.errors import UserError
+
+# These files check, store or report, or count by what they give: tokens, weights, rules, settings.
+BYSTANDERS = (
+    *("store/", "report/", "masks.py", "attention/check.py", "attention/mfu.py"),
+    *("data/prepare.py", "data/tokenizer.py", "data/cache.py"),
+    *(f"system/{name}.py" for name in ("cli", "errors", "files", "source", "values")),
+)
+
+
+def digests(cfg: Config) -> dict[str, str]:
+    """Of each file that training imports, and of each rule in use."""
+    found = source.digests("train.py", skipping=BYSTANDERS)
+    for name in sorted({MASKS[name].__name__ for name in cfg.pattern if name in MASKS}):
+        found[f"masks.py ({name})"] = source.digest("masks.py", name)
+    return found
+
+
+def changed(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """A file that only one has shows in the file that imports it."""
+    return [file for file in now if before.get(file, now[file]) != now[file]]
+
+
+def edited_since(record: Record, cfg: Config) -> list[str]:
+    return changed(record.code[-1]["files"], digests(cfg)) if record.code else []
+
+
+def refusal(what: str, folder: Path, record: Record | None, command: str) -> UserError:
+    """`what` has changed. Names both ways on."""
+    copy = folder / record.code[-1]["copy"] if record and record.code else None
+    back = (
+        f"run the saved copy (python {copy}/{command})" if copy and copy.is_dir() else "undo that"
+    )
+    return UserError(f"{what}; {back}, or pass --allow_edits=true to go on with today's code")
+
+
+def require_unedited(folder: Path, record: Record, cfg: Config, edits: list[str]) -> None:
+    if edits and not cfg.allow_edits:
+        what = f"{folder} was made by other code, in {', '.join(edits)}, so choose a new out_dir"
+        raise refusal(what, folder, record, f"train.py {folder}/config.yaml")
+
+
+def keep_copy(folder: Path, record: Record, cfg: Config, step: int) -> None:
+    """Adds the code that is about to run to the record, unless it is the latest there."""
+    version: dict[str, Any] = {"files": digests(cfg), "torch": torch.__version__}
+    version["python"] = platform.python_version()
+    if record.code and record.code[-1].items() >= version.items():
+        return
+    copy = f"source{len(record.code) + 1}" if record.code else "source"
+    source.copy_to(folder / copy)
+    record.code.append({"step": step, "copy": copy, "commit": commit()} | version)
+
+
+def commit() -> str | None:
+    if not (source.HOME / ".git").exists():
+        return None
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        done = subprocess.run(command, cwd=source.HOME, capture_output=True, text=True)
+    except FileNotFoundError:
+        return None
+    return done.stdout.strip() or None

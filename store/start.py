@@ -1,0 +1,79 @@
+"""Where a model's weights come from: a seed, one of our runs, or GPT-2."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from config import Config
+from data.tokenizer import Tokenizer
+from model import GPT
+from store import gpt2
+from store.checkpoint import LATEST, Checkpoint, load_weights
+from system.errors import UserError
+from system.machine import seed_everything
+
+
+def exists(source: str) -> bool:
+    path = Path(source)
+    files = path, path / LATEST, path / "config.json"
+    return source in gpt2.SIZES or any(file.is_file() for file in files)
+
+
+class Start:
+    """`source` is init_from. Without one, the weights are drawn from the seed."""
+
+    def __init__(self, source: str, superseded: bool = False) -> None:
+        self.superseded = superseded  # by a checkpoint of the run's own, which is loaded later
+        self.checkpoint: Checkpoint | None = None
+        self.folder: Path | None = None  # GPT-2's
+        path = Path(source)
+        if not source:
+            return
+        if not exists(source):
+            raise UserError(
+                f"init_from={source} is not a run with a checkpoint, a GPT-2 folder "
+                f"or one of {', '.join(gpt2.SIZES)}"
+            )
+        if path.is_file() or (path / LATEST).exists():
+            self.checkpoint = Checkpoint(path if path.is_file() else path / LATEST)
+        else:
+            self.folder = path if (path / "config.json").exists() else gpt2.download(source)
+
+    def tokenizer(self, cfg: Config) -> Tokenizer:
+        return Tokenizer(cfg.tokenizer, self.folder)
+
+    def weights(self) -> dict[str, Tensor]:
+        if self.checkpoint:
+            return self.checkpoint.part("model")
+        return gpt2.weights(self.folder) if self.folder else {}
+
+    def model(self, cfg: Config, copy: bool = True) -> GPT:
+        """Without `copy`, the weights stay as they lie in the file, which serves for reading."""
+        seed_everything(cfg.seed)
+        model, weights = GPT(cfg, self.tokenizer(cfg).vocab_size), self.weights()
+        if not weights or self.superseded:
+            model.initialise()
+            return model
+        if self.checkpoint:
+            self.checkpoint.require_same_function(cfg.allow_edits)
+        if not cfg.rope:
+            weights["position_embedding"] = weights["position_embedding"][: cfg.block_size]
+        load_weights(model, weights, cfg.init_from, assign=not copy)
+        return model
+
+    def describe(self, cfg: Config) -> dict[str, Any]:
+        """For the record of a run that begins here."""
+        weights, digest = self.weights(), hashlib.sha256()
+        for name in sorted(weights):
+            digest.update(weights[name].contiguous().numpy().data)
+        found: dict[str, Any] = {"weights": digest.hexdigest()[:16]} if weights else {}
+        if self.checkpoint:
+            found |= {
+                "step": self.checkpoint.progress.step,
+                "record": asdict(self.checkpoint.record),
+            }
+            found["allow_edits"] = cfg.allow_edits
+        return found

@@ -1,0 +1,116 @@
+"""The project's own source, as it was when this process began: its files, and what they say."""
+
+import ast
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+HOME = Path(__file__).resolve().parents[1]
+SCRIPTS = ("train.py", "sample.py", "compare.py", "export.py", "masks.py", "data/prepare.py")
+UNSAID = {"annotation", "returns", "kind", "type_comment"}  # parts of the syntax that do nothing
+
+
+@cache
+def text(file: str) -> bytes:
+    return (HOME / file).read_bytes()
+
+
+@cache
+def statements(file: str) -> list[ast.stmt]:
+    return ast.parse(text(file)).body
+
+
+def nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return (node for root in roots for node in ast.walk(root))
+
+
+@cache
+def imported_by(file: str) -> list[str]:
+    """The project's files that this one imports, at its top or in a function."""
+    modules: list[list[str]] = []
+    for node in nodes(statements(file)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = file.split("/")[: -node.level] if node.level else []
+            package += node.module.split(".") if node.module else []
+            modules += [[*package, alias.name] for alias in node.names]
+    stems = {"/".join(parts[: i + 1]) for parts in modules for i in range(len(parts))}
+    names = (stem + ending for stem in stems for ending in (".py", "/__init__.py"))
+    return [name for name in names if (HOME / name).is_file()]
+
+
+def reached(roots: Iterable[str], skipping: tuple[str, ...] = ()) -> list[str]:
+    """These files and all that they import, short of those whose names start as in `skipping`."""
+    found = list(roots)
+    for file in found:
+        found += [f for f in imported_by(file) if f not in found and not f.startswith(skipping)]
+    return sorted(found)
+
+
+def plain(node: Any) -> Any:
+    """Syntax as nested lists, without docstrings, and the same in every version of Python."""
+    if isinstance(node, list):
+        return [plain(item) for item in node if not is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    parts = ((name, part) for name, part in ast.iter_fields(node) if name not in UNSAID)
+    return [type(node).__name__, *((name, plain(p)) for name, p in parts if p not in (None, []))]
+
+
+def is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def definitions(file: str) -> Iterator[tuple[set[str], ast.AST]]:
+    """Each top-level statement, with the names that it defines. Imports come one name at a time."""
+    for node in statements(file):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                whole = f"{getattr(node, 'module', '')} {alias.name}"
+                yield {alias.asname or alias.name.split(".")[0]}, ast.alias(whole, alias.asname)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield {node.name}, without_settings(node)
+        elif not is_docstring(node):
+            names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
+            yield {name.id for name in names if isinstance(name.ctx, ast.Store)}, node
+
+
+def without_settings(node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
+    """Config's settings and their checks count by the values that a run has, and not as code."""
+    if node.name != "Config":
+        return node
+    methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
+    return ast.Module([method for method in methods if method.name != "__post_init__"], [])
+
+
+@cache
+def digest(file: str, name: str = "") -> str:
+    """Of what a file says, or one `name` in it with all that it uses there; not of the layout."""
+    known = list(definitions(file))
+    kept = [n for names, n in known if (name in names if name else not isinstance(n, ast.alias))]
+    for node in kept:
+        used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        kept += [other for names, other in known if names & used and other not in kept]
+    imports = sorted(repr(plain(node)) for node in kept if isinstance(node, ast.alias))
+    rest = [plain(node) for _, node in known if node in kept and not isinstance(node, ast.alias)]
+    return hashlib.sha256(repr((imports, rest)).encode()).hexdigest()[:12]
+
+
+def digests(root: str, skipping: tuple[str, ...]) -> dict[str, str]:
+    """Of a file and those that it reaches, unless they are bare, as most __init__.py are."""
+    return {file: digest(file) for file in reached([root], skipping) if any(definitions(file))}
+
+
+def copy_to(folder: Path) -> None:
+    """Enough to run every command from there."""
+    configs = (path.relative_to(HOME).as_posix() for path in HOME.glob("configs/**/*.yaml"))
+    for file in (*FILES, *configs):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_bytes(text(file))
+
+
+# Read now, so that an edit made while a run is going is not taken for the code that it runs.
+FILES = reached(script for script in SCRIPTS if (HOME / script).exists())
