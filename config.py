@@ -37,7 +37,7 @@ class Config:
     max_tokens: int = DATA(0, "read or download no more than this many tokens; 0 takes all")
 
     mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
-    window: int = MASK(32, "the keys that a windowed query sees, itself included", least=1)
+    window: int | tuple[int, ...] = MASK(32, "keys seen, with the query's; by layer: 8,64", least=1)
     stride: int = MASK(16, "every_prefix: targets per copy; 1 is exact, more is cheaper", least=1)
     document_mask: bool = MASK(True, "keep attention inside each document")
 
@@ -54,6 +54,7 @@ class Config:
     tie_embeddings: bool = MODEL(False, "share one matrix between the embedding and the head")
 
     init_from: str = TRAIN("", "weights: a run, a checkpoint, gpt2[-medium|-large|-xl] or a folder")
+    init: Literal["induction", "textbook"] = TRAIN("induction", "new weights", before="textbook")
     block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1)
     global_batch_size: int = TRAIN(8, "rows in a step, over all ranks", least=1)
     max_iters: int = TRAIN(300, "optimiser steps; raise it to train a finished run further")
@@ -99,6 +100,8 @@ class Config:
     top_k: int = SAMPLE(200, "draw from the k likeliest tokens; 0 keeps all")
     top_p: float = SAMPLE(1.0, "draw from the fewest tokens whose probability reaches p", most=1)
 
+    of_rules: dict[str, Any] = field(default_factory=dict)  # the settings that masks.py declares
+
     def __post_init__(self) -> None:
         for s in SETTINGS.values():
             value = getattr(self, s.name)
@@ -114,8 +117,9 @@ class Config:
             raise UserError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.kv_heads}")
         if self.rope and self.head_dim % 2:
             raise UserError(f"n_embd / n_head is {self.head_dim}, but rope needs an even number")
-        if len(self.pattern) > self.n_layer:
-            raise UserError(f"mask={self.mask} names more layers than n_layer={self.n_layer}")
+        for key, layers in (("mask", self.pattern), ("window", self.windows)):
+            if not 1 <= len(layers) <= self.n_layer:
+                raise UserError(f"{key} names {len(layers)} layers, but n_layer={self.n_layer}")
 
     @property
     def head_dim(self) -> int:
@@ -129,20 +133,36 @@ class Config:
     def pattern(self) -> list[str]:
         return [name.strip() for name in self.mask.split(",")]
 
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return (self.window,) if isinstance(self.window, int) else self.window
+
+    @property
+    def can_start_with_induction(self) -> bool:
+        """That takes two layers, and RoPE with both fast and slow pairs."""
+        return self.rope and self.n_layer >= 2 and self.head_dim >= 8
+
+    def progress_at(self, step: int) -> float:
+        return step / self.max_iters if self.max_iters else 1.0
+
     def group(self, *groups: str) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in keys(*groups)}
+        of_rules = self.of_rules if "mask" in groups or not groups else {}
+        return {key: getattr(self, key) for key in keys(*groups)} | of_rules
 
     def stored(self, *groups: str) -> dict[str, Any]:
         return {key: values.stored(value) for key, value in self.group(*groups).items()}
 
     @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Config":
+        """A key that is not above is a rule's, or has been removed since it was stored."""
+        own = {key: value for key, value in settings.items() if key in SETTINGS}
+        return cls(**own, of_rules={key: settings[key] for key in settings if key not in own})
+
+    @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Config":
-        """Settings that are gone are dropped, and later ones get the value that reproduces it."""
-        known = {s.name: s.before for s in SETTINGS.values()}
-        for key in known.keys() & stored.keys():
-            value = stored[key]
-            known[key] = None if value is None else SETTINGS[key].read(values.written(value))
-        return cls(**known)
+        """A setting that came later gets the value that reproduces what was stored."""
+        known = {k: s.restored(stored[k]) if k in stored else s.before for k, s in SETTINGS.items()}
+        return cls.of(stored | known)
 
 
 class Setting(NamedTuple):
@@ -165,6 +185,9 @@ class Setting(NamedTuple):
     def allows(self, number: float) -> bool:
         return self.least <= number <= self.most and (number < math.inf or self.group == "yours")
 
+    def restored(self, stored: Any) -> Any:
+        return None if stored is None else self.read(values.written(stored))
+
     def read(self, text: str) -> Any:
         try:
             return values.read(self.type, text)
@@ -173,7 +196,7 @@ class Setting(NamedTuple):
 
 
 TYPES = get_type_hints(Config)
-SETTINGS = {f.name: Setting.of(f, TYPES[f.name]) for f in fields(Config)}
+SETTINGS = {f.name: Setting.of(f, TYPES[f.name]) for f in fields(Config) if f.name != "of_rules"}
 
 
 def keys(*groups: str) -> list[str]:

@@ -35,10 +35,10 @@ QWEN3_SWITCHES = {
 }
 
 
-def layer_windows(cfg: Config) -> list[int | None]:
+def layer_windows(cfg: Config, progress: float) -> list[int | None]:
     """None for a layer that sees its whole past."""
     masks = layer_masks(cfg)
-    widths = {mask: band(mask, cfg.block_size, torch.device("cpu")) for mask in set(masks)}
+    widths = {mask: band(mask, progress) for mask in set(masks)}
     for mask, width in widths.items():
         if width is None:
             raise UserError(
@@ -108,7 +108,7 @@ def to_gpt2(model: GPT, windows: list[int | None]) -> Converted:
 
 
 @torch.no_grad()
-def prove(model: GPT, folder: Path, windows: list[int | None]) -> None:
+def prove(model: GPT, folder: Path, windows: list[int | None], progress: float) -> None:
     """transformers must give our logits, on a text that reaches beyond the window."""
     from transformers import AutoModelForCausalLM, logging  # a slow import
 
@@ -116,7 +116,7 @@ def prove(model: GPT, folder: Path, windows: list[int | None]) -> None:
     cfg, longest = model.cfg, max(window or 0 for window in windows)
     size = min(cfg.block_size, longest + 128)
     tokens = torch.randint(model.vocab_size, (1, size), generator=torch.Generator().manual_seed(0))
-    layout = Layout.of(torch.tensor([size]), torch.tensor([1]), size)
+    layout = Layout.of(torch.tensor([size]), torch.tensor([1]), size).at(progress)
     attends = [plan_tiled(mask, layout, torch.device("cpu")) for mask in layer_masks(cfg)]
     ours = model.logits(model.states(tokens, layout.position, attends)[:, -128:])
     theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens, logits_to_keep=128).logits
@@ -139,7 +139,7 @@ def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
     if (out_dir / "config.json").exists():
         raise UserError(f"{out_dir} already holds a model; remove it or choose another out_dir")
     model, tokenizer = start.model(cfg, copy=False).eval(), start.tokenizer(cfg)
-    windows = layer_windows(cfg)
+    windows = layer_windows(cfg, start.progress)
     config, weights = convert(model, windows)
     config |= {"vocab_size": tokenizer.vocab_size, "dtype": "float32"}
     config |= {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
@@ -154,7 +154,7 @@ def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
             save_file(separate, partial, {"format": "pt"})
         for name, content in files.items():
             write_text(staging / name, json.dumps(content, ensure_ascii=False))
-        prove(model, staging, windows)
+        prove(model, staging, windows, start.progress)
         out_dir.mkdir(parents=True, exist_ok=True)
         for name in ("model.safetensors", *files):
             (staging / name).replace(out_dir / name)

@@ -5,6 +5,7 @@ Qwen3's, with a ReLU-squared MLP; configs/gpt2_switches.yaml gives GPT-2.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -127,7 +128,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """Every block starts as the identity, and an untied head as the uniform distribution."""
+        """The textbook start: each block is the identity, and an untied head is uniform."""
         for table in (self.token_embedding, self.position_embedding):
             if table is not None:
                 table.normal_(std=0.02 if self.head is None else 1.0)
@@ -136,6 +137,8 @@ class GPT(nn.Module):
                 module.weight.zero_()
             elif isinstance(module, Linear):
                 module.weight.normal_(std=(3 * module.in_features) ** -0.5)
+        if self.cfg.init == "induction" and self.cfg.can_start_with_induction:
+            plant_induction(self)
 
     @property
     def head_weight(self) -> Tensor:
@@ -171,3 +174,52 @@ class GPT(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The sum of `loss(logits(states))` over the scored targets, and each one's part of it."""
         return ops.summed_loss(self, self.states(tokens, positions, attends), targets)
+
+
+def plant_induction(model: GPT) -> None:
+    """Start with heads that look for an earlier occurrence of the last two tokens.
+
+    Copying what followed it is then quick to learn; a short run rarely finds this by itself.
+    It is a prior, set in the weights alone; --init=textbook leaves it out.
+    """
+    cfg, embedding = model.cfg, model.token_embedding.detach()
+    lags, rank = min(2, cfg.kv_heads), min(cfg.head_dim // 2, cfg.n_embd // 6)
+    rates, group, scale = rope_rates(cfg.head_dim), cfg.n_head // cfg.kv_heads, 0.7
+
+    def head(attn: Any, h: int) -> list[Tensor]:
+        """Views of kv head h and its first query head: q, k and v, each (head_dim, n_embd)."""
+        q, k, v = attn.qkv.weight.view(-1, cfg.head_dim, cfg.n_embd).split(attn.heads)
+        return [q[h * group], k[h], v[h]]
+
+    # Share out the residual stream: one constant direction, and slot n for the token n back.
+    basis = nn.init.orthogonal_(torch.empty(cfg.n_embd, cfg.n_embd))
+    constant, slots = basis[0], basis[1:].split(rank)[: lags + 1]
+    now, before = torch.cat(slots[:-1]), torch.cat(slots[1:])
+    length = embedding.norm(dim=1).mean()
+    embedding -= embedding @ before.T @ before
+    embedding += torch.outer(length / 2 - embedding @ constant, constant)
+
+    # Layer 0 fills the slots. Its q and k read only the constant, so position alone decides,
+    # and a key turned by `lag` positions lines up with the query that comes `lag` later.
+    first: Any = model.blocks[0].attn
+    query = 3 * scale * F.normalize(torch.cat([rates**0.25, torch.zeros_like(rates)]), dim=0)
+    for lag in range(1, lags + 1):
+        q, k, v = head(first, lag - 1)
+        q[:] = torch.outer(query, constant)
+        k[:] = torch.outer(rotate(query, (lag * rates).cos(), (lag * rates).sin()), constant)
+        v[:rank] = scale * slots[0]
+        column = (lag - 1) * group * cfg.head_dim
+        first.out.weight[:, column : column + rank] = slots[lag].T
+
+    # In later layers, head 0 matches a query's last tokens with the tokens before a key.
+    # It uses only the pairs that RoPE turns slowly, so that a distant match counts too.
+    slow = (rates < 1 / 30).repeat(2)
+    for block in model.blocks[1:]:
+        q, k, _ = head(block.attn, 0)
+        mix = nn.init.orthogonal_(torch.empty(cfg.head_dim, len(now)))
+        mix *= scale * slow[:, None]
+        q[:], k[:] = mix @ now, mix @ before
+
+    for name, gain in model.named_parameters():  # higher gains make the attention sharper
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            gain.fill_(1.5)

@@ -44,7 +44,9 @@ def pick(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
 
 
 @torch.inference_mode()
-def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iterator[list[int]]:
+def generate(
+    model: GPT, prompt: list[int], cfg: Config, unused: Tensor, progress: float = 1.0
+) -> Iterator[list[int]]:
     """Yields the next token of each sample. The ids in `unused` are never drawn."""
     device, masks = model.head_weight.device, facts.layer_masks(cfg)
     generator = torch.Generator(device).manual_seed(cfg.seed)
@@ -55,7 +57,7 @@ def generate(model: GPT, prompt: list[int], cfg: Config, unused: Tensor) -> Iter
         T = context.shape[1]
         prefix, holds_to = objective.decoding_prefix(T, done)
         size = min(cfg.block_size, holds_to or cfg.block_size, T + cfg.max_new_tokens - done)
-        return Decoder(model, masks, context, prefix, size)
+        return Decoder(model, masks, context, prefix, size, progress)
 
     context = torch.tensor(prompt[-cfg.block_size :], device=device).repeat(cfg.num_samples, 1)
     decoder = read(context, 0)
@@ -109,7 +111,8 @@ def sample(given: dict[str, Any]) -> None:
     live, started = set(range(cfg.num_samples)), time.perf_counter()
     stream = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span tokens
     print(text, end="", flush=True)
-    for tokens in generate(model, prompt, cfg, torch.tensor(unused).long().to(machine.device)):
+    never = torch.tensor(unused).long().to(machine.device)
+    for tokens in generate(model, prompt, cfg, never, start.progress):
         live -= {i for i in live if tokens[i] == tokenizer.eot}
         for i in live:
             samples[i].append(tokens[i])

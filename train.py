@@ -15,8 +15,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from attention.check import check
-from attention.kernels import Attention
 from attention.mfu import share_of_peak
+from attention.plan import Attention
 from config import Config
 from data import prepare
 from data.batches import Batches, ahead, training_steps
@@ -24,7 +24,7 @@ from data.packing import Piece, TrainingRows
 from data.shards import Corpus
 from optim import parameter_groups, rate_factor
 from store import identity
-from store.checkpoint import Progress
+from store.checkpoint import Tally
 from store.runs import RunFolder
 from store.settings import resolve
 from system import cli, engine
@@ -34,13 +34,13 @@ from validation import Validation
 
 
 def backward(
-    model: nn.Module, attention: Attention, scaler: GradScaler, batches: Batches
+    model: nn.Module, attention: Attention, scaler: GradScaler, batches: Batches, progress: float
 ) -> Tensor:
     """The gradient of the mean loss over a step's targets. Returns this rank's part of the loss."""
     machine = batches.machine
     loss = torch.zeros((), device=machine.device)
     for i, batch in enumerate(batches, start=1):
-        attends = attention.plan(batch.layout)
+        attends = attention.plan(batch.layout.at(progress))
         with engine.communicating(model, now=i == len(batches)):
             with machine.autocast():
                 total, _ = model(batch.inputs, batch.positions, attends, batch.targets)
@@ -89,18 +89,18 @@ def train(given: dict[str, Any]) -> None:
 
     if cfg.eval_only:
         with run.claimed(), run.logging(0, summary):
-            run.log(Progress().totals() | validation.evaluate(model))
+            run.log(Tally().totals() | validation.evaluate(model, start.progress))
         return
 
     stream = open_stream(data.train, cfg)
     first_step, _ = next(training_steps(data.train, stream, cfg, machine))
-    mfu_per_rate = share_of_peak(model, attention.masks, first_step, machine)
+    mfu_per_rate = share_of_peak(model, attention.masks, first_step)
 
     with run.claimed():
         optimizer = engine.make_optimizer(parameter_groups(model, cfg))
         scaler = GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
-        progress = run.resume(model, optimizer, scaler)
-        if progress.step >= cfg.max_iters and "val_loss" in progress.line:
+        tally = run.resume(model, optimizer, scaler) or Tally(cursor=start.cursor(cfg, data))
+        if tally.step >= cfg.max_iters and "val_loss" in tally.line:
             return say(
                 f"this run is finished; to train it further, add --out_dir={run.path} "
                 "and raise --max_iters"
@@ -109,42 +109,42 @@ def train(given: dict[str, Any]) -> None:
         if machine.compile or machine.world_size > 1:
             # A pass that is thrown away: it compiles, and fixes the order in which DDP adds up.
             stub = [[Piece(0, 1, 1)] * min(2, cfg.block_size)] * machine.world_size
-            backward(parallel, attention, scaler, Batches(data.train, stub, cfg, machine))
+            backward(parallel, attention, scaler, Batches(data.train, stub, cfg, machine), 0.0)
             model.zero_grad()
-        stream.seek(progress.cursor)
+        stream.seek(tally.cursor)
         steps, save = ahead(training_steps(data.train, stream, cfg, machine)), False
         machine.catch_signals()
 
-        with run.logging(progress.step, summary | {"data": stream}, mfu_per_rate):
+        with run.logging(tally.step, summary | {"data": stream}, mfu_per_rate):
             while True:
                 # Report on the step just taken. A resumed run finds its line in the checkpoint.
-                if evaluation_due(progress.step, cfg) and "val_loss" not in progress.line:
-                    progress.line |= validation.evaluate(model)
-                    run.keep_if_best(model, progress)
-                if progress.line:
-                    run.log(progress.totals() | progress.line)
-                last = progress.step >= cfg.max_iters or machine.stop_signal
+                if evaluation_due(tally.step, cfg) and "val_loss" not in tally.line:
+                    tally.line |= validation.evaluate(model, cfg.progress_at(tally.step))
+                    run.keep_if_best(model, tally)
+                if tally.line:
+                    run.log(tally.totals() | tally.line)
+                last = tally.step >= cfg.max_iters or machine.stop_signal
                 if save or last:
-                    run.save(model, optimizer, scaler, progress)
+                    run.save(model, optimizer, scaler, tally)
                 if last:
                     break
 
                 started = time.perf_counter()
-                seed_everything(cfg.seed, progress.step, machine.rank)  # the same when resumed
+                seed_everything(cfg.seed, tally.step, machine.rank)  # the same when resumed
                 batches, cursor = next(steps)
-                loss = backward(parallel, attention, scaler, batches)
-                grad_norm = update(model, optimizer, scaler, cfg, progress.step)
+                loss = backward(parallel, attention, scaler, batches, cfg.progress_at(tally.step))
+                grad_norm = update(model, optimizer, scaler, cfg, tally.step)
 
-                progress.advance(batches.source_tokens, batches.targets, cursor)
-                save = machine.agree(run.save_due(progress))
-                if logging_due(progress.step, cfg):  # here the host waits for the device
-                    progress.line = measured(machine.sum(loss), grad_norm, scaler, progress.step)
+                tally.advance(batches.source_tokens, batches.targets, cursor)
+                save = machine.agree(run.save_due(tally))
+                if logging_due(tally.step, cfg):  # here the host waits for the device
+                    tally.line = measured(machine.sum(loss), grad_norm, scaler, tally.step)
                 elif save or machine.stop_signal:
                     loss.item()  # so that the time until the device is done counts as training
-                progress.seconds += time.perf_counter() - started
+                tally.seconds += time.perf_counter() - started
 
     if machine.stop_signal:
-        say(f"stopped at step {progress.step}; the same command continues the run")
+        say(f"stopped at step {tally.step}; the same command continues the run")
         sys.exit(128 + machine.stop_signal)
     say(f"done; sample with --init_from={run.path}")
 

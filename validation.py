@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from attention.kernels import Attention
+from attention.plan import Attention
 from config import Config
 from data.batches import Batch, Batches, ahead
 from data.heldout import HeldOut
@@ -26,13 +26,13 @@ class Validation:
         # The first position of each bucket of val_loss_by_position: 0, 8, 16, 32, ...
         self.buckets = [0, *(2**i for i in range(3, (cfg.block_size - 1).bit_length()))]
 
-    def evaluate(self, model: GPT) -> dict[str, Any]:
+    def evaluate(self, model: GPT, progress: float) -> dict[str, Any]:
         """The validation metrics, or none if a signal asked a rank to stop meanwhile."""
         seed_everything(0)
         model.eval()
-        everything, suffix = self.totals(model, self.held_out.rows)
+        everything, suffix = self.totals(model, self.held_out.rows, progress)
         if rows := Objective.of(self.cfg).suffix_rows(self.held_out.rows):
-            _, suffix = self.totals(model, rows)
+            _, suffix = self.totals(model, rows, progress)
         model.train()
         if self.machine.agree(bool(self.machine.signal)):
             return {}
@@ -55,13 +55,13 @@ class Validation:
             yield from batches
 
     @torch.no_grad()
-    def totals(self, model: GPT, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+    def totals(self, model: GPT, rows: list[Row], progress: float) -> tuple[np.ndarray, np.ndarray]:
         """Nats, targets and bytes: (3,) over all targets, and (3, buckets) over the suffixes."""
         everything, suffix = np.zeros(3), np.zeros((3, len(self.buckets)))
         for batch in self.batches(rows):
             if self.machine.signal:
                 break
-            attends = self.attention.plan(batch.layout)
+            attends = self.attention.plan(batch.layout.at(progress))
             with self.machine.autocast():
                 _, each = model(batch.inputs, batch.positions, attends, batch.targets)
             scored = batch.targets.cpu() >= 0

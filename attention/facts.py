@@ -1,94 +1,105 @@
-"""Facts about a mask, found by evaluating its rule and never from its name."""
+"""Facts about a mask, found once by evaluating its rule and never from its name."""
 
 import hashlib
-from collections.abc import Iterator
+from functools import cache, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from attention import proof
 from attention.rule import Mask
+from attention.symbolic import throughout
 from config import Config
-from data.layout import Layout
-from masks import MASKS
-from system.errors import UserError
+
+TILE = 128  # queries that are taken together
 
 
 def layer_masks(cfg: Config) -> list[Mask]:
-    """One mask for each layer. Layers with the same name share the object, and so its plan."""
-    for name in cfg.pattern:
-        if name not in MASKS:
-            raise UserError(f"mask={name} is not in masks.py, which has {', '.join(MASKS)}")
-    masks = {name: Mask(name, cfg.window, cfg.document_mask) for name in cfg.pattern}
-    for mask in masks.values():
-        check_rule(mask, cfg.block_size)
-    return [masks[cfg.pattern[layer % len(cfg.pattern)]] for layer in range(cfg.n_layer)]
+    """One mask for each layer, proved to show no target."""
+    masks = [Mask(cfg, layer) for layer in range(cfg.n_layer)]
+    for mask in masks:
+        proof.prove(mask, cfg.max_iters)
+    return masks
 
 
-def grid(size: int, first_key: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """Every (q, k) of a piece of `size` tokens, a strip of queries at a time."""
-    k = torch.arange(first_key, size, dtype=torch.int32, device=device)
-    for q in k[-size:].split(512):
-        yield q[:, None], k
+def in_piece(mask: Mask, q: Tensor, k: Tensor, progress: float, P: int = 1) -> Tensor:
+    """(heads, queries, keys), for a rule that reads no tokens."""
+    h = torch.arange(mask.heads, dtype=torch.int32)[:, None, None]
+    given = {"P": torch.tensor(P).int(), "progress": torch.tensor(progress, dtype=torch.float32)}
+    return mask.allows(q[:, None], k, h=h, **given).expand(mask.heads, len(q), len(k))
 
 
-def band(mask: Mask, block_size: int, device: torch.device) -> int | None:
+def span(lo: int, hi: int) -> Tensor:
+    return torch.arange(lo, hi, dtype=torch.int32)
+
+
+def first_key(mask: Mask, hi: int) -> int:
+    """The earliest key in the row of a query below `hi`: without the wall, before its piece."""
+    return 0 if mask.document_mask else hi - mask.size - TILE
+
+
+def band(mask: Mask, progress: float) -> int | None:
     """n if every query sees just itself and the n - 1 keys before it, else None."""
-    if mask.has_prefix:
+    if mask.asks("P") or mask.reads_tokens:
         return None
-    first_key = 0 if mask.document_mask else 1 - block_size
-    keys = torch.arange(block_size, device=device)
-    width = int(mask.allows(keys[-1:], keys, 1).sum())
-    for q, k in grid(block_size, first_key, device):
-        can_occur = q - k < block_size
-        if ((mask.allows(q, k, 1) != ((k <= q) & (q - k < width))) & can_occur).any():
+    return band_at(mask, progress if mask.asks("progress") else 1.0)
+
+
+@lru_cache(256)
+def band_at(mask: Mask, progress: float) -> int | None:
+    T, last = mask.size, mask.size - 1
+    n = int(in_piece(mask, span(last, T), span(0, T), progress)[0].sum())
+    near = [(0, 0), (last, last), (last, T - n), (n - 1, 0) if mask.document_mask else (0, 1 - n)]
+    far = [
+        (last, 0),
+        (last, last - n),
+        *([(n, 0)] if mask.document_mask else [(0, -n), (0, -last)]),
+    ]
+    if throughout(mask, near, progress) and (n == T or throughout(mask, far, progress) is False):
+        return n
+    for q in span(0, T).split(TILE):  # the rule's form does not tell, so try every pair
+        k = span(first_key(mask, int(q[-1]) + 1), int(q[-1]) + 1)
+        distance = q[:, None] - k
+        differs = in_piece(mask, q, k, progress) != ((distance >= 0) & (distance < n))
+        if (differs & (distance < T)).any():
             return None
-    return width
+    return n
 
 
-def probe(size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """(q, k, P) that broadcast to a sample of the grid that is quick at any size."""
-    q = (torch.arange(512) * (size - 1) // 511).unique().int()
-    k = torch.arange(size, dtype=torch.int32)
-    P = torch.tensor([1, min(2, size), size // 2 + 1], dtype=torch.int32)
-    return q[:, None], k, P[:, None, None]
+def hidden(mask: Mask, lo: int, progress: float) -> tuple[int, int]:
+    """Keys a to b, which none of the TILE queries from `lo` on can see in any batch."""
+    if n := band(mask, progress):
+        return -mask.size, lo - n + 1
+    if mask.asks("P", "progress") or mask.reads_tokens:
+        return -mask.size, -mask.size
+    return widest_gap(mask, lo)
 
 
-def check_rule(mask: Mask, block_size: int) -> None:
-    q, k, P = probe(block_size)
-    try:
-        visible = mask.allows(q, k, P)
-        if visible.dtype != torch.bool:
-            raise TypeError(f"it gives {visible.dtype}, not truth values")
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"`{mask.name}` in masks.py failed ({error}); it takes tensors q and k, and W or P "
-            "if it names them, so write &, | and ~ for and, or and not"
-        ) from None
-    q, k, P, visible = torch.broadcast_tensors(q, k, P if mask.has_prefix else P * 0 + 1, visible)
-    for wrong, problem, way_out in (
-        (visible & (k > q) & (k >= P), "sees a target", "allow only k <= q, or k < P in a prefix"),
-        (~visible & (k == q), "cannot see itself", "allow k == q"),
-    ):
-        if wrong.any():
-            raise UserError(
-                f"under mask={mask.name}, query {q[wrong][0]} {problem} (key {k[wrong][0]}, "
-                f"P = {P[wrong][0]}); in masks.py, {way_out}"
-            )
+@cache
+def widest_gap(mask: Mask, lo: int) -> tuple[int, int]:
+    hi = min(lo + TILE, mask.size)
+    k = span(first_key(mask, hi), hi)
+    seen = k.numpy()[in_piece(mask, span(lo, hi), k, 1.0).numpy().any((0, 1))]
+    seen = np.concatenate([[int(k[0]) - 1], seen])
+    i = np.diff(seen).argmax()
+    return int(seen[i]) + 1, int(seen[i + 1])
+
+
+def without(keys: Tensor, a: int, b: int) -> Tensor:
+    """Of a span of keys, those that are not from a to b."""
+    first = int(keys[0])
+    return torch.cat([keys[: max(0, a - first)], keys[max(0, a - first, b - first) :]])
 
 
 def fingerprint(cfg: Config) -> str:
     """Changes when a rule is edited to mean something else. Format 1 kept the first half."""
-    size, inside, before = cfg.block_size, hashlib.sha256(), hashlib.sha256()
-    q, k, P = probe(size)
+    on_grid, anywhere, T = hashlib.sha256(), hashlib.sha256(), cfg.block_size
+    queries = (torch.arange(512) * (T - 1) // 511).unique().int()
     for mask in dict.fromkeys(layer_masks(cfg)):
-        inside.update(mask.allows(q, k, P).numpy().tobytes())
-        if not mask.document_mask:
-            before.update(mask.allows(q, k - size, P).numpy().tobytes())
-    return inside.hexdigest()[:16] + before.hexdigest()[:16]
-
-
-def keys_per_query(mask: Mask, layout: Layout, real: Tensor) -> float:
-    """The mean number of keys that a query sees, over a sample of the `real` tokens."""
-    row, query = real.nonzero()[:: max(1, int(real.sum()) // 509)].T[:, :, None]
-    keys = torch.arange(real.shape[1])
-    return float(mask.sees(layout, row, query, keys).sum() / len(row))
+        for P in (1, min(2, T), T // 2 + 1) if mask.asks("P") else (1,):
+            for q in () if mask.reads_tokens else queries.split(32):
+                on_grid.update(in_piece(mask, q, span(0, T), 1.0, P).numpy().tobytes())
+        for points in proof.scattered(mask):
+            anywhere.update(mask.allows(**points).numpy().tobytes())
+    return on_grid.hexdigest()[:16] + anywhere.hexdigest()[:16]

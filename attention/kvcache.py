@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attention.facts import grid
+from attention import facts
+from attention.facts import TILE
 from attention.kernels import plan_tiled
 from attention.rule import Mask
 from attention.tiles import without_cudnn
@@ -16,14 +17,21 @@ from data.layout import Layout
 from model import GPT, Attend
 from system.machine import autocast
 
-CPU = torch.device("cpu")
+
+def last_readers(mask: Mask, prefix: int, size: int, progress: float) -> Tensor:
+    """For each key, the last query that sees it. Tokens to come are unknown, and may need any."""
+    last = torch.full((size,), size if mask.reads_tokens else -1, dtype=torch.int32)
+    for lo in reversed(range(0, size, TILE)):
+        q = facts.span(lo, min(lo + TILE, size))
+        k = facts.without(facts.span(0, lo + len(q)), *facts.hidden(mask, lo, progress))
+        if len(k := k[last[k] < 0]):
+            seen = facts.in_piece(mask, q, k, progress, prefix).any(0)
+            last[k] = torch.where(seen, q[:, None], -1).amax(0)
+    return last
 
 
-def assign_slots(mask: Mask, prefix: int, size: int) -> Tensor:
+def assign_slots(last_reader: Tensor) -> Tensor:
     """A cache slot for each position. A key gives its slot up once no later query can see it."""
-    last_reader = torch.arange(size)
-    for q, k in grid(size, 0, CPU):
-        last_reader = torch.maximum(last_reader, (mask.allows(q, k, prefix) * q).amax(0))
     slots: list[int] = []
     held: list[tuple[int, int]] = []  # a heap of (last reader, slot)
     for position, until in enumerate(last_reader.tolist()):
@@ -35,36 +43,56 @@ def assign_slots(mask: Mask, prefix: int, size: int) -> Tensor:
 class Slots:
     """Which position each slot holds, shared by the layers that have one mask."""
 
-    def __init__(self, mask: Mask, prefix: int, filled: int, size: int, device: torch.device):
-        slot_of = assign_slots(mask, prefix, size)
+    def __init__(
+        self, mask: Mask, prefix: int, filled: int, size: int, progress: float, device: torch.device
+    ):
+        slot_of = assign_slots(last_readers(mask, prefix, size, progress))
         held = torch.full((int(slot_of.max()) + 1,), -1)
         held.scatter_reduce_(0, slot_of[:filled], torch.arange(filled), "amax")
-        self.mask, self.prefix = mask, torch.tensor(prefix, device=device)
-        self.slot_of, self.held = slot_of.to(device), held.to(device)
+        self.mask, self.slot_of, self.held = mask, slot_of.to(device), held.to(device)
+        given = {"P": torch.tensor(prefix), "progress": torch.tensor(progress, dtype=torch.float32)}
+        given["h"] = torch.arange(mask.heads).view(1, -1, 1, 1)
+        self.given = {name: value.to(device) for name, value in given.items()}
 
-    def advance(self, position: Tensor, in_use: int) -> None:
+    def advance(self, position: Tensor, text: Tensor, in_use: int) -> None:
         self.slot = self.slot_of[position]
         held = self.held.index_copy_(0, self.slot, position)[:in_use]
-        self.visible = self.mask.allows(position[:, None], held, self.prefix) & (held >= 0)
+        if self.mask.reads_tokens:
+            text = text[:, None, None]
+            self.given |= {"q_token": text[..., position], "k_token": text[..., held]}
+        self.visible = self.mask.allows(position[:, None], held, **self.given) & (held >= 0)
 
 
 class Decoder:
     """Reads a context of (B, T) tokens at once, then takes single tokens, up to `size` in all."""
 
-    def __init__(self, model: GPT, masks: list[Mask], context: Tensor, prefix: int, size: int):
+    def __init__(
+        self,
+        model: GPT,
+        masks: list[Mask],
+        context: Tensor,
+        prefix: int,
+        size: int,
+        progress: float,
+    ):
         T, device = context.shape[1], context.device
         self.model, self.masks, self.length, self.size = model, masks, T, size
         self.dtype = next(m.weight.dtype for m in model.modules() if isinstance(m, nn.Linear))
-        self.slots = {mask: Slots(mask, prefix, T, size, device) for mask in set(masks)}
+        slots = {mask: Slots(mask, prefix, T, size, progress, device) for mask in set(masks)}
+        self.distinct, self.slots = list(slots.values()), [slots[mask] for mask in masks]
         self.cache: dict[int, list[Tensor]] = {}  # for each layer, k and v: (B, heads, slots, D)
+        self.text = F.pad(context, (0, size - T))
         self.tokens, self.position = context[:, -1:].clone(), torch.tensor([T], device=device)
         self.graph: torch.cuda.CUDAGraph | None = None
 
-        layout = Layout.of(torch.tensor([T]), torch.tensor([prefix]), T)
-        plans = {mask: plan_tiled(mask, layout, device) for mask in self.slots}
+        # One plan serves all rows, unless it follows their tokens.
+        rows = context if any(mask.reads_tokens for mask in masks) else context[:1]
+        layout = Layout.of(torch.full((len(rows),), T), torch.full((len(rows),), prefix), T)
+        layout = layout.holding(rows).at(progress)
+        plans = {mask: plan_tiled(mask, layout, device) for mask in slots}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            kept = self.slots[masks[layer]].held.clamp(min=0)  # an empty slot is never visible
+            kept = self.slots[layer].held.clamp(min=0)  # an empty slot is never visible
             self.cache[layer] = [x[:, kept].transpose(1, 2).contiguous() for x in (k, v)]
             return plans[masks[layer]](q, k, v)
 
@@ -92,14 +120,15 @@ class Decoder:
         self.graph.replay()
 
     def step(self, in_use: int) -> None:
-        for slots in self.slots.values():
-            slots.advance(self.position, in_use)
+        self.text.index_copy_(1, self.position, self.tokens)
+        for slots in self.distinct:
+            slots.advance(self.position, self.text, in_use)
         attends = [partial(self.attend, layer) for layer in range(len(self.masks))]
         self.run(self.tokens, self.position[None], attends)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        slots = self.slots[self.masks[layer]]
-        (keys, values), in_use = self.cache[layer], slots.visible.shape[1]
+        slots = self.slots[layer]
+        (keys, values), in_use = self.cache[layer], slots.visible.shape[-1]
         k = keys.index_copy_(2, slots.slot, k.transpose(1, 2)).narrow(2, 0, in_use)
         v = values.index_copy_(2, slots.slot, v.transpose(1, 2)).narrow(2, 0, in_use)
         grouped = q.shape[2] != k.shape[1]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from attention import facts
+from attention.facts import TILE
 from attention.rule import Mask
 from data.layout import Layout
 from system.machine import send
 
-TILE = 128
 SHORT_ROW = 256  # up to here, one call for all rows saves more than a tight fit to each row
 
 
@@ -26,43 +27,58 @@ class Tile(NamedTuple):
     bias: Tensor  # (rows, 1, queries, keys): 0 or -inf
 
 
+class Strip(NamedTuple):
+    heads: slice
+    keys: slice | list[int]
+    start: int  # the first query
+    visible: Tensor  # (rows, 1, queries, keys)
+
+
 def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
     B, T = layout.position.shape
-    tiles, heads = [], slice(None)
+    tiles = []
     # With all rows taken together, the plan of one row also serves a batch of rows like it.
     for rows in [slice(None)] if T <= SHORT_ROW or B == 1 else [slice(b, b + 1) for b in range(B)]:
         # Neighbours with the same keys, as in a prefix, run faster as one tall tile.
-        for keys, group in groupby(strips(mask, layout, rows), key=lambda strip: strip[0]):
-            _, starts, grids = zip(*group)
-            bias = send(torch.where(torch.cat(grids, 1), 0.0, -torch.inf)[:, None], device)
+        for (heads, keys), group in groupby(strips(mask, layout, rows), lambda strip: strip[:2]):
+            _, _, starts, grids = zip(*group)
+            bias = send(torch.where(torch.cat(grids, 2), 0.0, -torch.inf), device)
             queries = slice(starts[0], starts[0] + bias.shape[2])
             index = keys if isinstance(keys, slice) else send(torch.tensor(keys), device)
             tiles.append(Tile((rows, heads, queries), (rows, heads, index), bias))
     return tiles
 
 
-def strips(
-    mask: Mask, layout: Layout, rows: slice
-) -> Iterator[tuple[slice | list[int], int, Tensor]]:
-    """For each run of queries: the keys that it sees, its start, and the mask on just those."""
-    index = torch.arange(layout.position.shape[1], dtype=torch.int32)
+def strips(mask: Mask, layout: Layout, rows: slice) -> Iterator[Strip]:
+    """For each run of queries, and of heads that agree there: the mask on just the keys seen."""
+    B, T = layout.position.shape
+    row, index, progress = torch.arange(B)[rows], facts.span(0, T), float(layout.progress)
     starts = (index - layout.position[rows]).numpy()
     first, prefix_end = starts.min(0), (starts + layout.prefix[rows].numpy()).max(0)
+    width = facts.band(mask, progress)
     for lo, hi in spans(first):
-        # Any later key is a target, which facts.check_rule lets no mask show.
-        left, right = int(first[lo]) * mask.document_mask, max(hi, int(prefix_end[hi - 1]))
-        if len(starts) == 1 and first[hi - 1] == left:
-            # Inside one piece, where the rule alone decides and is quicker to evaluate.
-            q, k = index[None, lo - left : hi - left, None], index[: right - left]
-            visible = mask.allows(q, k, layout.prefix[rows, lo])
-        else:
-            visible = mask.sees(layout, rows, index[lo:hi, None], index[left:right])
-        seen = np.flatnonzero(visible.numpy().any((0, 1)))
-        a, b = int(seen[0]), int(seen[-1]) + 1
-        if b - a <= len(seen) + TILE:
-            yield slice(left + a, left + b), lo, visible[..., a:b]
-        else:  # a wide gap, as between sink tokens and a window, is worth a gather
-            yield (left + seen).tolist(), lo, visible[..., seen]
+        start = int(first[lo])
+        left = max(start if mask.document_mask else 0, lo - (width or T) + 1)
+        keys = index[left : max(hi, int(prefix_end[hi - 1]))]  # any later one is a target
+        one_piece = len(row) == 1 and first[hi - 1] == start
+        if one_piece and not width and (lo - start) % TILE == 0:
+            a, b = facts.hidden(mask, lo - start, progress)
+            keys = facts.without(keys, start + a, start + b)
+        visible = mask.grid(layout, row, index[lo:hi], keys, one_piece)
+        by_head = visible.numpy().swapaxes(0, 1)
+        edges = [h for h in range(1, mask.heads) if not np.array_equal(by_head[h], by_head[h - 1])]
+        for h, end in pairwise([0, *edges, mask.heads]):
+            heads = slice(h, end) if edges else slice(None)
+            yield trimmed(heads, keys.numpy(), lo, visible[:, h : h + 1])
+
+
+def trimmed(heads: slice, keys: np.ndarray, lo: int, visible: Tensor) -> Strip:
+    seen = np.flatnonzero(visible.numpy().any((0, 1, 2)))
+    a, b = int(seen[0]), int(seen[-1])
+    if keys[b] - keys[a] == b - a and b - a < len(seen) + TILE:
+        return Strip(heads, slice(int(keys[a]), int(keys[b]) + 1), lo, visible[..., a : b + 1])
+    # A wide gap, as between sink tokens and a window, is worth a gather.
+    return Strip(heads, keys[seen].tolist(), lo, visible[..., seen])
 
 
 def spans(piece_start: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -14,6 +14,8 @@ from system.machine import Machine
 SUITES = {
     "cpu": {
         "attention": kernels.on_cpu,
+        "gallery": kernels.gallery,
+        "long_rows": training.long_rows,
         "step": training.step,
         "scaling": training.scaling,
         "overhead": training.overhead,

@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from attention.kernels import Attention, heads_first, plan_sdpa, plan_tiled
+from attention.kernels import heads_first, plan_sdpa, plan_tiled
+from attention.plan import Attention
 from attention.rule import Mask
 from bench.common import MASKS, layouts, race
 from config import Config
 from data.layout import Layout
+from masks import MASKS as RULES
 from model import Attend
 from system.errors import UserError
 from system.machine import Machine
@@ -23,7 +25,11 @@ CPU = torch.device("cpu")
 def plan_dense_sdpa(mask: Mask, layout: Layout, device: torch.device) -> Attend:
     """The usual way to train under a mask: hand SDPA all of it."""
     visible = mask.dense(Layout(*(column.to(device) for column in layout)))
-    return partial(heads_first, F.scaled_dot_product_attention, attn_mask=visible[:, None])
+    return partial(heads_first, F.scaled_dot_product_attention, attn_mask=visible)
+
+
+def mask_of(name: str, size: int) -> Mask:
+    return Mask(Config(mask=name, window=128, block_size=size, n_head=6, n_embd=384), layer=1)
 
 
 def passes(qkv: list[torch.Tensor], attends: Callable[[], list[Attend]]) -> None:
@@ -37,7 +43,7 @@ def on_cpu(folder: Path, toy: bool) -> None:
     for size, mean in sizes:
         rows = layouts(size, mean, count=2 if toy else 131072 // size)
         qkv = [torch.randn(1, size, 6, 64, requires_grad=True) for _ in "qkv"]
-        masks = {name: Mask(name, window=128) for name in MASKS}
+        masks = {name: mask_of(name, size) for name in MASKS}
         few = rows[: max(1, len(rows) // 16)]  # the baselines' time does not depend on the layout
         plans = {name: [plan_tiled(masks[name], row, CPU) for row in rows] for name in MASKS}
         plans["dense"] = [plan_dense_sdpa(masks["causal"], row, CPU) for row in few]
@@ -57,6 +63,34 @@ def on_cpu(folder: Path, toy: bool) -> None:
                 f"{ms['dense'] / ms[name]:4.1f}x dense (bound {bound:.1f}x), "
                 f"{ms['is_causal'] / ms[name]:4.1f}x is_causal"
             )
+
+
+def gallery(folder: Path, toy: bool) -> None:
+    print("6 heads of 64, window 128, layer 1, progress 0.5, a separator in 40 tokens; ms per row.")
+    size, mean = (300, 64) if toy else (8192, 512)
+    rows = layouts(size, mean, count=2 if toy else 8)
+    rows = [row.holding(torch.randint(40, (1, size))).at(0.5) for row in rows]
+    masks = {name: mask_of(name, size) for name, rule in RULES.items() if name == rule.__name__}
+    qkv = [torch.randn(1, size, 6, 64, requires_grad=True) for _ in "qkv"]
+
+    def planned(mask: Mask) -> list[Attend]:
+        return [plan_tiled(mask, row, CPU) for row in rows]
+
+    jobs = {"dense": partial(passes, qkv, [plan_dense_sdpa(masks["causal"], rows[0], CPU)].copy)}
+    for name, mask in masks.items():
+        jobs |= {
+            name: partial(passes, qkv, planned(mask).copy),
+            f"plan {name}": partial(planned, mask),
+        }
+    ms = {
+        name: 1e3 * s / (1 if name == "dense" else len(rows)) for name, s in race(jobs, 2).items()
+    }
+    print(f"row {size}, documents of mean {mean}: dense mask {ms['dense']:.0f}")
+    for name in masks:
+        print(
+            f"  {name:11}{ms[name]:6.1f} + {ms[f'plan {name}']:4.1f} planning: "
+            f"{ms['dense'] / ms[name]:4.1f}x dense, {ms['causal'] / ms[name]:.2f}x causal"
+        )
 
 
 def on_gpu(folder: Path, toy: bool) -> None:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, product
@@ -14,7 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch.amp import GradScaler
 
-from attention.kernels import Attention, heads_first, plan_sdpa
+from attention import facts
+from attention.check import check
+from attention.kernels import heads_first, plan_sdpa
+from attention.plan import Attention
 from bench.common import MASKS, last_line, peak_megabytes, race, script, write_shards
 from bench.kernels import plan_dense_sdpa
 from bench.peer import peer_step
@@ -50,7 +54,7 @@ class Training:
         machine = Machine(self.cfg)
         attention, model = Attention(self.cfg, machine), start.model(self.cfg).to(machine.device)
         if planner:
-            attention.kernels = dict.fromkeys(attention.kernels, ("baseline", planner))
+            attention.kernel = lambda *_: ("baseline", planner)
         self.corpus = prepare.load(self.cfg, start.tokenizer(self.cfg)).train
         self.model, self.attention, self.machine, self.step = model, attention, machine, 0
         if machine.compile:
@@ -65,7 +69,7 @@ class Training:
 
     def __call__(self, steps: int = 1) -> None:
         for batches, _ in islice(self.steps, steps):
-            backward(self.model, self.attention, self.scaler, batches)
+            backward(self.model, self.attention, self.scaler, batches, 1.0)
             update(self.model, self.optimizer, self.scaler, self.cfg, self.step)
             self.step, self.tokens = self.step + 1, batches.source_tokens
 
@@ -134,6 +138,39 @@ def scaling(folder: Path, toy: bool) -> None:
         print(f"row {size:>5}, documents of 512: {s:.2f} s, {1e6 * s / int(size):.0f} us per token")
 
 
+def long_rows(folder: Path, toy: bool) -> None:
+    """The demo model under a window of 32, on one long document."""
+    text, unit = folder / "long.txt", 128 if toy else 8192
+    text.write_bytes(bytes(np.random.default_rng(0).integers(97, 123, 400 * unit, np.uint8)))
+    settings = {"data": str(text), "mask": "window", "global_batch_size": 1, "device": "cpu"}
+    jobs = {str(size): Training(settings | {"block_size": size}) for size in (unit, 4 * unit)}
+    for size, s in race(jobs, 3).items():
+        print(f"row {size}: {1e6 * s / int(size):.1f} us per token")
+    waits = [seconds_until("data:", folder, settings | {"block_size": 4 * unit}) for _ in range(3)]
+    print(f"row {4 * unit}: train.py is ready for its first step after {sorted(waits)[1]:.1f} s")
+    code = f"from bench.training import *; plan_only({settings | {'block_size': 16 * unit}})"
+    print(f"row {16 * unit}: start-up and planning peak at {peak_megabytes(code):,.0f} MB")
+
+
+def plan_only(settings: dict[str, Any]) -> None:
+    job = Training(settings)
+    check(job.attention, job.cfg, job.machine)
+    facts.fingerprint(job.cfg)
+    for batch in next(job.steps)[0]:
+        job.attention.plan(batch.layout)
+
+
+def seconds_until(word: str, folder: Path, settings: dict[str, Any]) -> float:
+    """From launching train.py to its first line that starts with `word`."""
+    out_dir, started = folder / f"start{len(list(folder.iterdir()))}", time.perf_counter()
+    flags = [f"--{key}={value}" for key, value in (settings | {"out_dir": out_dir}).items()]
+    command = [sys.executable, str(cli.HOME / "train.py"), "--device=cpu", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr or () if line.startswith(word))
+        process.kill()
+        return time.perf_counter() - started
+
+
 def overhead(folder: Path, toy: bool) -> None:
     small = SMALL | synthetic(folder, "bytes", 512) | {"global_batch_size": 1, "block_size": 4096}
     for label, settings in (("demo", {"device": "cpu"}), ("4 layers of 256, row 4096", small)):
@@ -165,7 +202,7 @@ def prefixes_job(settings: dict[str, Any], stride: int) -> Callable[[], None]:
 
     def packed() -> None:
         batches = Batches(job.corpus, [[Piece(0, n, 1)]], job.cfg, job.machine)
-        backward(model, job.attention, job.scaler, batches)
+        backward(model, job.attention, job.scaler, batches, 1.0)
 
     def naive() -> None:
         tokens, index = torch.from_numpy(job.corpus.take(np.arange(n + 1))), torch.arange(n)
@@ -193,18 +230,10 @@ def every_prefix(folder: Path, toy: bool) -> None:
 def startup(folder: Path, toy: bool) -> None:
     settings = synthetic(folder, "bytes", 512) if toy else {}
 
-    def first_step() -> None:
-        out_dir = folder / f"start{len(list(folder.iterdir()))}"
-        flags = [f"--{key}={value}" for key, value in (settings | {"out_dir": out_dir}).items()]
-        command = [sys.executable, str(cli.HOME / "train.py"), "--device=cpu", *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            next(line for line in process.stderr or () if line.startswith("step 1:"))
-            process.kill()
-
     jobs = {
         "import torch": lambda: subprocess.run([sys.executable, "-c", "import torch"]),
         "train.py --help": lambda: script("train.py", "--help"),
-        "the demo's first step": first_step,
+        "the demo's first step": lambda: seconds_until("step 1:", folder, settings),
     }
     for name, s in race(jobs, 0 if toy else 5).items():
         print(f"{name}: {s:.2f} s")

@@ -65,14 +65,15 @@ def collate(tokens: np.ndarray, rows: list[Row], cfg: Config, device: torch.devi
     real = start != PADDING
     scored = real & (position >= layout.prefix.numpy() - 1)
     at = np.where(real, start + position, 0)
+    inputs = torch.from_numpy(tokens[at])
     along_row = np.tile(np.arange(size, dtype=np.int32), (len(rows), 1))
     return Batch(
-        inputs=send(torch.from_numpy(tokens[at]), device),
+        inputs=send(inputs, device),
         positions=send(torch.from_numpy(position if cfg.document_mask else along_row), device),
         targets=send(torch.from_numpy(np.where(scored, tokens[at + 1], IGNORE)), device),
         in_suffix=torch.from_numpy(scored & (position >= split - 1)),
         real=torch.from_numpy(real),
-        layout=layout,
+        layout=layout.holding(inputs),
     )
 
 

@@ -1,10 +1,10 @@
 """What is trained on: the prefix that each piece is read with, and the targets that carry loss."""
 
+import inspect
 from dataclasses import dataclass
 
 import numpy as np
 
-from attention.rule import Mask
 from config import Config
 from data.packing import Row, Rows
 from masks import MASKS
@@ -24,7 +24,8 @@ class Objective:
     @classmethod
     def of(cls, cfg: Config) -> "Objective":
         if EVERY_PREFIX not in cfg.pattern:
-            has_prefix = any(Mask(name, 1).has_prefix for name in cfg.pattern if name in MASKS)
+            rules = (MASKS[name] for name in cfg.pattern if name in MASKS)
+            has_prefix = any("P" in inspect.signature(rule).parameters for rule in rules)
             return cls(has_prefix, has_prefix or cfg.suffix_loss, stride=0)
         if cfg.suffix_loss or not cfg.document_mask:
             raise UserError(

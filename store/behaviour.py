@@ -23,7 +23,7 @@ def probe(cfg: Config, vocab_size: int, weights: dict[str, Tensor]) -> Tensor:
         index = torch.arange(TOKENS)[None]
         tokens = (index * index * 7919 + 32) % vocab_size
         positions = torch.where(index < TOKENS // 2, index, index * cfg.block_size // TOKENS)
-        attend = partial(reference, visible=index[:, None] <= index[:, :, None])
+        attend = partial(reference, visible=index <= index.T)
         states = model.states(tokens, positions % cfg.block_size, [attend] * cfg.n_layer)
         return model.logits(states[0])[:, :: max(1, vocab_size // COLUMNS)].contiguous()
 

@@ -1,4 +1,4 @@
-"""Checkpoints: one safetensors file, with the settings and the run's progress in its header."""
+"""Checkpoints: one safetensors file, with the settings and the run's tally in its header."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ LATEST, BEST = "checkpoint.safetensors", "best.safetensors"
 
 
 @dataclass
-class Progress:
+class Tally:
     step: int = 0
     tokens: int = 0  # of the source text, without padding or every_prefix's copies
     targets: int = 0  # that carried loss
@@ -43,16 +43,16 @@ class Progress:
 
 
 def save(
-    path: Path, model: GPT, record: Record, progress: Progress, optimizer: dict[str, Tensor]
+    path: Path, model: GPT, record: Record, tally: Tally, optimizer: dict[str, Tensor]
 ) -> None:
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
     tensors = {f"model.{name}": weight for name, weight in weights.items()}
     tensors |= {f"optimizer.{name}": value.contiguous() for name, value in optimizer.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise UserError(f"the run diverged by step {progress.step}, so {path} is left as it was")
+        raise UserError(f"the run diverged by step {tally.step}, so {path} is left as it was")
     tensors["probe"] = behaviour.probe(model.cfg, model.vocab_size, weights)
     header = {"format": FORMAT, "config": model.cfg.stored(), "vocab_size": model.vocab_size}
-    header |= {"record": asdict(record), "progress": asdict(progress)}
+    header |= {"record": asdict(record), "progress": asdict(tally)}
     try:
         with replacing(path) as partial:
             save_file(tensors, partial, {"nanomask": json.dumps(header)})
@@ -101,7 +101,7 @@ class Checkpoint:
                 f"{path} has format {header['format']}, and this nanomask reads up to {FORMAT}; "
                 "upgrade nanomask"
             )
-        self.cfg, self.progress = Config.restored(header["config"]), Progress(**header["progress"])
+        self.cfg, self.tally = Config.restored(header["config"]), Tally(**header["progress"])
         if header["format"] > 1:
             self.record = Record(**header["record"])
         else:

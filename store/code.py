@@ -15,7 +15,14 @@ from system.errors import UserError
 
 # These files check, store or report, or count by what they give: tokens, weights, rules, settings.
 BYSTANDERS = (
-    *("store/", "report/", "masks.py", "attention/check.py", "attention/mfu.py"),
+    *(
+        "store/",
+        "report/",
+        "masks.py",
+        "attention/check.py",
+        "attention/mfu.py",
+        "attention/proof.py",
+    ),
     *("data/prepare.py", "data/tokenizer.py", "data/cache.py"),
     *(f"system/{name}.py" for name in ("cli", "errors", "files", "source", "values")),
 )

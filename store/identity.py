@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from attention import facts
-from config import EXPERIMENT, Config
+from config import EXPERIMENT, Config, keys
 from data.heldout import HeldOut
+from data.objective import Objective
 from data.prepare import Data
 from store import code
 from store.record import RUN_FILE, Record, read_record
+from system import source
 from system.errors import UserError, say
 from system.values import written
 
@@ -32,6 +34,39 @@ def experiment(cfg: Config, data: Data) -> dict[str, Any]:
         "validation_targets": HeldOut(data, cfg).fingerprint,
         "extended_from": [],  # earlier values of max_iters: the rate followed their schedules
     }
+
+
+def effective(cfg: Config) -> dict[str, Any]:
+    """The experiment's settings, less those that change nothing: equal for equal arms."""
+    masks, objective = facts.layer_masks(cfg), Objective.of(cfg)
+    plain = [not m.asks("progress") and facts.band(m, 1.0) == cfg.block_size for m in masks]
+    others = [mask for mask, is_causal in zip(masks, plain) if not is_causal]
+    asked, muon = {key for mask in others for key in mask.fixed}, cfg.optimizer == "muon"
+    matters = {key: key in asked for key in cfg.of_rules} | {
+        "window": bool(asked & {"W", "window"}),
+        "stride": bool(objective.stride) or "stride" in asked,
+        "suffix_loss": not objective.reads_prefix,
+        "init": not cfg.init_from and cfg.can_start_with_induction,
+        "muon_lr": muon,
+        "muon_momentum": muon,
+        "embedding_lr": muon and not cfg.tie_embeddings,
+    }
+    if cfg.eval_only:
+        scoring = [
+            "init_from",
+            "block_size",
+            "eval_tokens",
+            "eval_only",
+            "lookahead_scoring",
+            "seed",
+        ]
+        matters |= {key: False for key in keys("train") if key not in scoring}
+    used = source.attributes() | asked
+    settings = {k: v for k, v in cfg.stored(*EXPERIMENT).items() if matters.get(k, k in used)}
+    settings["mask"] = ["causal" if is_causal else m.name for m, is_causal in zip(masks, plain)]
+    if "window" in settings:
+        settings["window"] = [m.fixed.get("W", m.fixed.get("window")) for m in others]
+    return settings | {"n_kv_head": cfg.kv_heads}
 
 
 def differences(record: Record, now: dict[str, Any]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,9 @@ def require_wandb_login() -> None:
 class Log:
     """Opened at a step, it forgets that step's line and later ones, which will be written again."""
 
-    def __init__(self, cfg: Config, run_id: str, step: int, mfu_per_rate: float) -> None:
+    def __init__(
+        self, cfg: Config, run_id: str, step: int, mfu_per_rate: Callable[[int], float] | None
+    ) -> None:
         folder, self.max_iters = Path(cfg.out_dir), 0 if cfg.eval_only else cfg.max_iters
         kept = [line for line in read_metrics(folder) if line["step"] < step]
         write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
@@ -80,8 +82,8 @@ class Log:
         if "train_loss" in line:
             tokens, seconds = (line[key] - self.previous[key] for key in ("tokens", "seconds"))
             line["tokens_per_s"] = tokens / seconds
-            if self.mfu_per_rate:
-                line["mfu"] = tokens / seconds * self.mfu_per_rate
+            if self.mfu_per_rate and (share := self.mfu_per_rate(line["step"])):
+                line["mfu"] = tokens / seconds * share
         self.previous = line
         self.file.write(json.dumps(line) + "\n")
         self.file.flush()

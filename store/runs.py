@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from config import EXPERIMENT, Config
 from model import GPT
 from store import checkpoint, code, identity
-from store.checkpoint import BEST, LATEST, Checkpoint, Progress
+from store.checkpoint import BEST, LATEST, Checkpoint, Tally
 from store.metrics import METRICS, Log, read_metrics, require_wandb_login
 from store.record import RUN_FILE, Record, read_record
 from system import engine
@@ -100,21 +100,21 @@ class RunFolder:
         unchanged.allowed_edits.append(edits)
         unchanged.write(self.path)
 
-    def resume(self, model: GPT, optimizer: Optimizer, scaler: GradScaler) -> Progress:
-        progress = Progress()
+    def resume(self, model: GPT, optimizer: Optimizer, scaler: GradScaler) -> Tally | None:
+        tally = None
         if (self.path / LATEST).exists():
             saved = Checkpoint(self.path / LATEST)
             checkpoint.load_weights(model, saved.part("model"), saved.path)
             engine.restore_state(model, optimizer, scaler, saved.optimizer())
-            progress = saved.progress
-        self.saved_step = step = progress.step
+            tally = saved.tally
+        self.saved_step = step = tally.step if tally else 0
         if self.machine.highest(step, -step) != [step, -step]:
             raise UserError(f"the ranks see different checkpoints: all must share {self.path}")
-        return progress
+        return tally
 
     @contextmanager
     def logging(
-        self, step: int, summary: dict[str, Any], mfu_per_rate: float = 0
+        self, step: int, summary: dict[str, Any], mfu_per_rate: Callable[[int], float] | None = None
     ) -> Iterator[None]:
         """Says and records what the run is, and keeps its log open."""
         if self.machine.rank:
@@ -137,21 +137,19 @@ class RunFolder:
         if self.metrics:
             self.metrics.write(line)
 
-    def save_due(self, progress: Progress) -> bool:
+    def save_due(self, tally: Tally) -> bool:
         steps, minutes = self.cfg.checkpoint_interval, self.cfg.checkpoint_minutes
-        by_step = steps > 0 and progress.step % steps == 0
+        by_step = steps > 0 and tally.step % steps == 0
         by_time = 0 < 60 * minutes < time.monotonic() - self.saved_at
-        return progress.step > self.saved_step and (by_step or by_time)
+        return tally.step > self.saved_step and (by_step or by_time)
 
-    def save(
-        self, model: GPT, optimizer: Optimizer, scaler: GradScaler, progress: Progress
-    ) -> None:
+    def save(self, model: GPT, optimizer: Optimizer, scaler: GradScaler, tally: Tally) -> None:
         state = engine.saved_state(model, optimizer, scaler)
         if self.metrics:
             self.metrics.sync()  # no checkpoint may be ahead of the log
-            checkpoint.save(self.path / LATEST, model, self.record, progress, state)
-        self.saved_step, self.saved_at = progress.step, time.monotonic()
+            checkpoint.save(self.path / LATEST, model, self.record, tally, state)
+        self.saved_step, self.saved_at = tally.step, time.monotonic()
 
-    def keep_if_best(self, model: GPT, progress: Progress) -> None:
-        if self.metrics and progress.line.get("val_loss", math.inf) < self.metrics.best:
-            checkpoint.save(self.path / BEST, model, self.record, progress, {})
+    def keep_if_best(self, model: GPT, tally: Tally) -> None:
+        if self.metrics and tally.line.get("val_loss", math.inf) < self.metrics.best:
+            checkpoint.save(self.path / BEST, model, self.record, tally, {})

@@ -1,9 +1,11 @@
 """From the settings that a user gave to a whole Config: what init_from and the data bring."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from attention.rule import settings_in_use
 from config import EXPERIMENT, Config, keys
 from data.prepare import tokenizer_of
 from store import gpt2
@@ -42,7 +44,8 @@ def resolve(given: dict[str, Any]) -> tuple[Config, Start]:
             raise UserError(
                 f"{key}={given[key]}, but {source} has {key}={inherited[key]}; leave it unset"
             )
-    cfg = Config(**inherited | given)
+    cfg = Config.of(inherited | given)
+    cfg = replace(cfg, of_rules=settings_in_use(cfg))
     if not cfg.rope and cfg.block_size > inherited.get("block_size", math.inf):
         raise UserError(
             f"block_size={cfg.block_size}, but {source} has learned only "

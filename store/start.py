@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from config import Config
+from data.packing import Cursor
+from data.prepare import Data
 from data.tokenizer import Tokenizer
 from model import GPT
 from store import gpt2
@@ -42,6 +44,21 @@ class Start:
         else:
             self.folder = path if (path / "config.json").exists() else gpt2.download(source)
 
+    @property
+    def progress(self) -> float:
+        """How far the training of these weights had come."""
+        saved = self.checkpoint
+        return saved.cfg.progress_at(saved.tally.step) if saved else 1.0
+
+    def cursor(self, cfg: Config, data: Data) -> Cursor:
+        """Where a new run begins to read: never at the batches that its weights were trained on."""
+        if not (saved := self.checkpoint):
+            return 0, 0, 0
+        same_data = saved.record.experiment.get("data_content") == data.train.fingerprint
+        if same_data and (saved.cfg.block_size, saved.cfg.seed) == (cfg.block_size, cfg.seed):
+            return saved.tally.cursor
+        return saved.tally.cursor[0] + 1, 0, 0  # the next epoch, which has an order of its own
+
     def tokenizer(self, cfg: Config) -> Tokenizer:
         return Tokenizer(cfg.tokenizer, self.folder)
 
@@ -72,7 +89,7 @@ class Start:
         found: dict[str, Any] = {"weights": digest.hexdigest()[:16]} if weights else {}
         if self.checkpoint:
             found |= {
-                "step": self.checkpoint.progress.step,
+                "step": self.checkpoint.tally.step,
                 "record": asdict(self.checkpoint.record),
             }
             found["allow_edits"] = cfg.allow_edits

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
-from config import EXPERIMENT, SETTINGS, keys
+from config import EXPERIMENT, SETTINGS, Setting, keys
 from system.errors import UserError
 from system.source import HOME
 from system.values import written
@@ -28,6 +28,13 @@ SAMPLE_KEYS = [
 PATHS = ("data", "val_data", "init_from", "out_dir", "prompt_file")
 
 
+def every_setting() -> dict[str, Setting]:
+    """With those that the rules declare, which takes importing torch."""
+    from attention.rule import all_settings
+
+    return all_settings()
+
+
 class Parser(argparse.ArgumentParser):
     """`[CONFIG.yaml ...] [--key=value ...]` for the given keys of Config."""
 
@@ -39,9 +46,10 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        self.accepted = accepted
+        self.known = known = every_setting() if "mask" in accepted else SETTINGS
+        self.accepted = [key for key in known if key in accepted or key not in SETTINGS]
         groups: dict[str, Any] = {}
-        for s in (s for s in SETTINGS.values() if s.name in accepted):
+        for s in (known[key] for key in self.accepted):
             how: dict[str, Any] = {"type": s.read, "metavar": "X"}
             if s.type in (bool, bool | None):
                 how |= {"nargs": "?", "const": True, "metavar": "BOOL"}
@@ -91,14 +99,14 @@ class Parser(argparse.ArgumentParser):
             items = value.value if value.id == "sequence" else [value]
             if any(node.id != "scalar" for node in (key_node, *items)):
                 self.error(flat)
-            key = key_node.value if key_node.value in SETTINGS else key_node.value.lower()
+            key = key_node.value if key_node.value in self.known else key_node.value.lower()
             where = f"{path}, line {key_node.start_mark.line + 1}: "
-            if key not in SETTINGS:
+            if key not in SETTINGS and key not in every_setting():
                 self.unknown(key, where)
             if key in flags:
                 self.error(f"{where}{key} is set twice; keep one")
             unset = value.tag.endswith(":null")
-            if key in self.accepted and (not unset or NoneType in get_args(SETTINGS[key].type)):
+            if key in self.accepted and (not unset or NoneType in get_args(self.known[key].type)):
                 flags[key] = f"--{key}={'none' if unset else ','.join(n.value for n in items)}"
         return list(flags.values())
 

@@ -104,6 +104,14 @@ def digests(root: str, skipping: tuple[str, ...]) -> dict[str, str]:
     return {file: digest(file) for file in reached([root], skipping) if any(definitions(file))}
 
 
+@cache
+def attributes() -> set[str]:
+    """Every name that follows a dot or stands in quotes, as that of a setting in use does."""
+    found = list(nodes(statement for file in FILES for statement in statements(file)))
+    names = {node.attr for node in found if isinstance(node, ast.Attribute)}
+    return names | {str(node.value) for node in found if isinstance(node, ast.Constant)}
+
+
 def copy_to(folder: Path) -> None:
     """Enough to run every command from there."""
     configs = (path.relative_to(HOME).as_posix() for path in HOME.glob("configs/**/*.yaml"))

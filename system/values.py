@@ -1,7 +1,7 @@
 """A setting's value from text, by its type, and back."""
 
 from enum import Enum
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -57,3 +57,10 @@ def written(value: Any) -> str:
     """The value as a flag spells it."""
     value = stored(value)
     return ",".join(map(written, value)) if isinstance(value, list) else str(value)
+
+
+def kind_of(default: Any) -> Any:
+    """The type of a setting that has a default and no annotation."""
+    if isinstance(default, tuple | list):
+        return GenericAlias(tuple, (kind_of(default[0]) if default else int, ...))
+    return int | float | None if default is None else type(default)

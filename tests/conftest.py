@@ -30,7 +30,6 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     rules = dict(masks.MASKS)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    masks.MASKS["sinks"] = lambda q, k, W: (k <= q) & ((q - k < W) | ((k >= 0) & (k < 4)))
     yield
     masks.MASKS.clear()
     masks.MASKS.update(rules)

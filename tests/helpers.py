@@ -4,14 +4,17 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import forked
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from attention.kernels import Attention
+from attention.plan import Attention
+from attention.rule import Mask
 from config import Config
 from data.layout import Layout
 from model import GPT
@@ -19,12 +22,25 @@ from system.machine import Machine
 from train import train
 
 ROOT = Path(__file__).resolve().parents[1]
+BASIC = ["causal", "window", "prefix", "sinks"]
+# Each mask again, for one pair at a time. `x` holds all that a rule may ask for.
 RULES = {
-    "causal": lambda q, k, W, P: k <= q,
-    "window": lambda q, k, W, P: k in range(q - W + 1, q + 1),
-    "prefix": lambda q, k, W, P: k <= max(q, P - 1),
-    "sinks": lambda q, k, W, P: k in range(q - W + 1, q + 1) or k in range(min(4, q + 1)),
+    "causal": lambda q, k, x: k <= q,
+    "window": lambda q, k, x: k in range(q - x.W + 1, q + 1),
+    "prefix": lambda q, k, x: k <= max(q, x.P - 1),
+    "sinks": lambda q, k, x: k in range(q - x.W + 1, q + 1) or k in range(min(4, q + 1)),
+    "dilated": lambda q, k, x: k in range(q, q - 2 * x.W, -2),
+    "chunked": lambda q, k, x: k in range(q - q % x.W, q + 1),
+    "half_heads": lambda q, k, x: k <= q and (2 * x.h + 2 > x.H or k > q - x.W),
+    "widening": lambda q, k, x: k in range(q - x.W - x.layer * x.W + 1, q + 1),
+    "growing": lambda q, k, x: 0 <= q - k < max(x.W, x.progress * x.size),
+    "separators": lambda q, k, x: k in range(q - x.W + 1, q + 1) or (k < q and x.token(k) == 10),
 }
+
+
+def mask_of(name, window=32, document_mask=True, layer=0, **settings):
+    shape = {"n_head": 2, "n_embd": 32, "block_size": 4096} | settings
+    return Mask(Config(mask=name, window=window, document_mask=document_mask, **shape), layer)
 
 
 def random_rows(rng, count, size):
@@ -45,32 +61,38 @@ def layout_of(rows):
     return Layout.of(torch.tensor(lengths), torch.tensor(prefixes), sum(lengths) // len(rows))
 
 
-def visible_by_loop(name, rows, window, document_mask):
-    grids = []
-    for row in rows:
-        size, start, grid = sum(length for length, _ in row), 0, []
-        for length, P in row:
+def visible_by_loop(name, rows, window, document_mask, tokens=None, H=2, layer=0, progress=1.0):
+    """(B, heads, T, T), with one head if all agree."""
+    grids, heads = [], range(H if name == "half_heads" else 1)
+    x = SimpleNamespace(W=window, H=H, layer=layer, progress=progress)
+    for (b, row), x.h in product(enumerate(rows), heads):
+        x.size, start, grid = sum(length for length, _ in row), 0, []
+        text = [0] * x.size if tokens is None else tokens[b].tolist()
+        for length, x.P in row:
+            x.token = lambda k, text=text, start=start: text[start + k]
             for q in range(length):
-                keys = range(-start, size - start)
+                keys = range(-start, x.size - start)
                 inside = range(length) if document_mask else keys
-                grid.append([k in inside and RULES[name](q, k, window, P) for k in keys])
+                grid.append([k in inside and RULES[name](q, k, x) for k in keys])
             start += length
         grids.append(grid)
-    return torch.tensor(grids)
+    return torch.tensor(grids).unflatten(0, (len(rows), -1))
 
 
 def attention_by_formula(q, k, v, visible=None):
     q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
     scores = q @ k.mT / q.shape[-1] ** 0.5
     if visible is not None:
-        scores = scores.masked_fill(~visible[:, None].to(q.device), -torch.inf)
+        scores = scores.masked_fill(~visible.to(q.device), -torch.inf)
     return (scores.softmax(-1) @ v).transpose(1, 2)
 
 
-def assert_computes(attend, visible, dtype=torch.float32, device="cpu", kv_heads=2):
+def assert_computes(attend, visible, dtype=torch.float32, device="cpu", kv_heads=2, H=2):
     """The output and all three gradients."""
-    B, T, _ = visible.shape
-    q, k, v, weight = (torch.randn(B, T, h, 16).to(device, dtype) for h in (2, *[kv_heads] * 2, 2))
+    B, _, T, _ = visible.shape
+    q, k, v, weight = (
+        torch.randn(B, T, h, 16).to(device, dtype) for h in (H, kv_heads, kv_heads, H)
+    )
     ours = [x.clone().requires_grad_() for x in (q, k, v)]
     exact = [x.double().requires_grad_() for x in (q, k, v)]
     y, expected = attend(*ours), attention_by_formula(*exact, visible)
@@ -91,8 +113,8 @@ def random_model(vocab_size=257, **settings):
     return model
 
 
-def logits_of(model, tokens, rows):
-    layout, cfg = layout_of(rows), model.cfg
+def logits_of(model, tokens, rows, progress=1.0):
+    layout, cfg = layout_of(rows).holding(tokens).at(progress), model.cfg
     positions = layout.position if cfg.document_mask else torch.arange(tokens.shape[1])[None]
     return model.logits(model.states(tokens, positions, Attention(cfg, Machine(cfg)).plan(layout)))
 

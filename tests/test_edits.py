@@ -32,6 +32,7 @@ def test_a_soft_cap_and_a_z_loss_act_in_training_validation_and_sampling(tiny, v
 @pytest.mark.parametrize("rows", [1, 12])
 def test_rope_that_turns_nothing_equals_a_rate_of_zero_at_any_size(tiny, rows):
     settings = tiny | {"global_batch_size": rows, "micro_batch_size": rows, "max_iters": 3}
+    settings["init"] = "textbook"
     turn = "    x1, x2 = x.chunk(2, dim=-1)\n"
     edits = {
         "a": ("model.py", turn, "    return x\n" + turn),

@@ -3,8 +3,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import RULES, attention_by_formula, logits_of, random_model, random_rows
+from helpers import BASIC, attention_by_formula, logits_of, random_model, random_rows
 
+from config import Config
+from model import GPT
 from store import gpt2
 from system import ops
 
@@ -16,7 +18,7 @@ def gradients(model, loss):
 
 
 @pytest.mark.parametrize("switches", ARCHITECTURES)
-@pytest.mark.parametrize("mask", [*RULES, "window,prefix"])
+@pytest.mark.parametrize("mask", [*BASIC, "window,prefix"])
 def test_packed_equals_one_document_at_a_time(mask, switches):
     model, rows = (
         random_model(mask=mask, window=6, **switches),
@@ -32,7 +34,7 @@ def test_packed_equals_one_document_at_a_time(mask, switches):
 
 
 @pytest.mark.parametrize("document_mask", [True, False])
-@pytest.mark.parametrize("mask", RULES)
+@pytest.mark.parametrize("mask", BASIC)
 def test_no_scored_position_can_see_its_target(mask, document_mask):
     model = random_model(mask=mask, window=3, n_layer=3, document_mask=document_mask)
     row, tokens = [(9, 4), (1, 1), (13, 13), (8, 2)], torch.randint(256, (1, 31))
@@ -49,7 +51,7 @@ def test_no_scored_position_can_see_its_target(mask, document_mask):
 
 def test_each_mask_changes_the_output():
     tokens, outputs = torch.randint(257, (1, 20)), set()
-    for mask in [*RULES, "window,causal", "causal,window"]:
+    for mask in [*BASIC, "window,causal", "causal,window"]:
         torch.manual_seed(1)
         logits = logits_of(random_model(mask=mask, window=4), tokens, [[(20, 9)]])
         outputs.add(round(logits.sum().item(), 2))
@@ -108,3 +110,32 @@ def test_a_micro_batch_without_targets_adds_zero(vocab_size):
     nothing = torch.full_like(tokens, ops.IGNORE)
     total, _ = model(tokens, torch.arange(8)[None], [attention_by_formula] * 2, nothing)
     assert total == 0 and not any(grad.any() for grad in gradients(model, total))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"n_embd": 256, "n_head": 4, "n_kv_head": 2}, {"n_head": 1}, {"tie_embeddings": True}],
+)
+def test_a_new_model_already_looks_at_what_followed_the_same_tokens_before(shape):
+    def share_on_the_next_token(init):
+        model, weights = GPT(Config(init=init, **shape), 257), []
+        model.initialise()
+
+        def attend(q, k, v):
+            scores = q[0, :, 0] @ k[0, :, 0].T / q.shape[-1] ** 0.5
+            weights.append(scores.masked_fill(~causal, -torch.inf).softmax(-1))
+            return attention_by_formula(q, k, v, causal)
+
+        model.states(torch.randperm(256)[:32].repeat(2)[None], torch.arange(64)[None], [attend] * 3)
+        return weights[-1].diagonal(-31)[3:-1].mean()
+
+    causal = torch.ones(64, 64, dtype=torch.bool).tril()
+    assert share_on_the_next_token("induction") > 0.5 > 0.05 > share_on_the_next_token("textbook")
+
+
+@pytest.mark.parametrize("n_head", [1, 2, 3, 12])
+@pytest.mark.parametrize("head_dim", [2, 8, 10, 64])
+def test_any_shape_gets_a_finite_start(n_head, head_dim):
+    model = GPT(Config(n_head=n_head, n_embd=n_head * head_dim), 257)
+    model.initialise()
+    assert all(p.isfinite().all() for p in model.parameters())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import RULES, logits_of, random_model, run, shell
+from helpers import BASIC, logits_of, random_model, run, shell
 
 from attention.facts import layer_masks
 from attention.kvcache import Decoder
@@ -17,13 +17,13 @@ NONE = torch.tensor([], dtype=torch.long)
 
 
 @pytest.mark.parametrize("prompt", [1, 9, 290])
-@pytest.mark.parametrize("mask", [*RULES, "window,prefix"])
+@pytest.mark.parametrize("mask", [*BASIC, "window,prefix"])
 @torch.inference_mode()
 def test_cached_decoding_equals_the_full_pass(mask, prompt):
     model, size = random_model(mask=mask, window=4, n_kv_head=1), prompt + 20
     tokens = torch.randint(257, (2, size))
     expected = logits_of(model, tokens, [[(size, prompt)]] * 2)  # only the prompt is the prefix
-    decoder = Decoder(model, layer_masks(model.cfg), tokens[:, :prompt], prompt, size)
+    decoder = Decoder(model, layer_masks(model.cfg), tokens[:, :prompt], prompt, size, 1.0)
     for t in range(prompt, size):
         torch.testing.assert_close(decoder.logits, expected[:, t - 1], atol=1e-4, rtol=1e-4)
         decoder.feed(tokens[:, t : t + 1])
@@ -32,7 +32,7 @@ def test_cached_decoding_equals_the_full_pass(mask, prompt):
 @torch.inference_mode()
 def test_a_windowed_layers_cache_is_bounded():
     model = random_model(mask="window,sinks,causal", window=8, n_layer=3)
-    decoder = Decoder(model, layer_masks(model.cfg), torch.randint(257, (1, 50)), 50, 400)
+    decoder = Decoder(model, layer_masks(model.cfg), torch.randint(257, (1, 50)), 50, 400, 1.0)
     assert [k.shape[2] for k, _ in decoder.cache.values()] == [8, 12, 400]
 
 

@@ -21,7 +21,7 @@ from helpers import (
     write_shards,
 )
 
-from attention.kernels import Attention
+from attention.plan import Attention
 from config import Config
 from data.batches import Batches, ahead
 from data.objective import Objective
@@ -108,7 +108,7 @@ def test_validation_equals_a_loop_over_pieces(tiny, mask):
                 0
             ]
             losses += F.cross_entropy(logits, tokens[1:], reduction="none")[P - 1 :].tolist()
-    metrics = validation.evaluate(model)
+    metrics = validation.evaluate(model, 1.0)
     assert len(everything) == data.val.bounds[-1]
     assert metrics["val_loss_all"] == pytest.approx(sum(everything) / len(everything), rel=1e-5)
     assert metrics["val_loss"] == pytest.approx(sum(suffixes) / len(suffixes), rel=1e-5)
@@ -209,6 +209,14 @@ def test_compiling_changes_no_result(tiny, monkeypatch):
     assert_same_run(run(settings, "a", compile=True), run(settings, "b"), tolerance=2e-3)
 
 
+def test_fine_tuning_goes_on_to_new_batches(tiny):
+    whole, _ = lines(run(tiny, "whole", max_iters=12)), run(tiny, "base")
+    child = lines(run({"init_from": "base", "device": "cpu", "log_interval": 1}, "child"))
+    assert [x["tokens"] + whole[5]["tokens"] for x in child[1:]] == [x["tokens"] for x in whole[6:]]
+    other = lines(run({"init_from": "base", "device": "cpu", "log_interval": 1}, "b", seed=1))
+    assert [x["tokens"] for x in other[1:]] != [x["tokens"] for x in lines(run(tiny, "c", seed=1))]
+
+
 def test_a_causal_run_is_adapted_into_a_prefix_lm(tiny):
     base = lines(run(tiny, "base"))[-1]
     log = lines(run({"init_from": "base", "mask": "prefix", "max_iters": 30}, "new"))
@@ -267,10 +275,10 @@ def test_ambiguous_yaml_is_refused(text, message):
         cli.Parser(None, cli.TRAIN_KEYS).settings(["c.yaml"])
 
 
-def test_shipped_configs_are_valid_and_the_demo_is_the_default():
+def test_shipped_configs_are_valid():
     read = cli.Parser(None, cli.TRAIN_KEYS).settings
     configs = {path.stem: Config(**read([str(path)])) for path in ROOT.glob("configs/**/*.yaml")}
-    assert configs["demo"] == Config() and configs["124m_8k"].block_size == 8192
+    assert configs["demo"].n_embd == Config.n_embd and configs["124m_8k"].block_size == 8192
 
 
 def test_a_runs_config_repeats_it(tiny):

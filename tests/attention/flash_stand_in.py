@@ -30,7 +30,7 @@ def checked_mask(q, k, v, cu_q, cu_k, max_q, is_causal, left, right):
 def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, is_causal, debug, **options):
     window = options["window_size_left"], options["window_size_right"]
     visible = checked_mask(q, k, v, cu_q, cu_k, max_q, is_causal, *window)
-    y = attention_by_formula(*(x.float()[None] for x in (q, k, v)), visible[None])[0]
+    y = attention_by_formula(*(x.float()[None] for x in (q, k, v)), visible)[0]
     unused = [torch.empty(0) for _ in range(3)]
     return y.to(q.dtype).contiguous(), torch.zeros(q.shape[1], len(q)), *unused
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    RULES,
+    BASIC,
     assert_computes,
     layout_of,
     lines,
     logits_of,
+    mask_of,
     random_model,
     random_rows,
     run,
@@ -23,9 +24,9 @@ from torch.nn.attention import flex_attention
 
 from attention.check import check
 from attention.facts import layer_masks
-from attention.kernels import Attention, plan_flex
+from attention.kernels import plan_flex
 from attention.kvcache import Decoder
-from attention.rule import Mask
+from attention.plan import Attention
 from config import Config
 from system import card
 from system.errors import UserError
@@ -56,6 +57,10 @@ def on_ampere(device="cpu", **settings):
         ({"mask": "window", "document_mask": False}, "window on varlen"),
         ({"mask": "window,causal"}, "window on varlen, causal on varlen"),
         ({"mask": "prefix,sinks"}, "prefix on flex, sinks on flex"),
+        (
+            {"mask": "widening,growing,half_heads"},
+            "widening on varlen, growing on varlen, half_heads on flex",
+        ),
         ({"dtype": "float32"}, "causal on flex"),
         ({"mask": "prefix", "n_head": 4}, "prefix on tiled"),
         ({"attention": "flex"}, "causal on flex"),
@@ -72,7 +77,7 @@ def test_a_kernel_that_cannot_run_the_mask_is_refused():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("document_mask", [True, False])
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize(("size", "window"), [(37, 1), (259, 9), (259, 300)])
 def test_fused_kernels_equal_the_mask_written_as_a_loop(name, document_mask, size, window, device):
     rows = random_rows(random.Random(window), 2, size)
@@ -83,7 +88,7 @@ def test_fused_kernels_equal_the_mask_written_as_a_loop(name, document_mask, siz
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mask", ["causal", "window,prefix"])
+@pytest.mark.parametrize("mask", ["causal", "window,prefix", "growing,half_heads,separators"])
 def test_the_start_up_check_passes_in_16_bits(mask, device):
     attention, cfg, machine = on_ampere(device, mask=mask, block_size=256)
     check(attention, cfg, machine)
@@ -91,11 +96,11 @@ def test_the_start_up_check_passes_in_16_bits(mask, device):
 
 
 @pytest.mark.parametrize("document_mask", [True, False])
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", BASIC)
 def test_flex_block_lists_match_the_dense_mask(name, document_mask):
     """Eager Flex ignores the lists, so its output cannot vouch for them."""
     rows = [[(300, 290), (340, 3)], [(640, 130)]]
-    plan = plan_flex(Mask(name, 270, document_mask), layout_of(rows), torch.device("cpu"))
+    plan = plan_flex(mask_of(name, 270, document_mask), layout_of(rows), torch.device("cpu"))
     blocks = plan.keywords["block_mask"]
     seen = visible_by_loop(name, rows, 270, document_mask).view(2, 5, 128, 5, 128).sum((2, 4))
     for counts, indices, expected in (
@@ -112,7 +117,7 @@ def test_flex_block_lists_match_the_dense_mask(name, document_mask):
     "settings",
     [
         {"mask": "window,causal"},
-        {"mask": "prefix,sinks"},
+        {"mask": "prefix,separators"},
         {"document_mask": False},
         {"attention": "tiled"},
     ],
@@ -126,7 +131,12 @@ def test_no_kernel_recompiles_over_fifty_different_batches(settings):
     compiled = torch.compile(model, backend=counter, fullgraph=attention.traceable)
     for i in range(50):
         layout, tokens = layout_of(random_rows(rng, 2, size)), torch.randint(257, (2, size))
-        arguments = tokens, layout.position, attention.plan(layout), tokens.flip(1)
+        arguments = (
+            tokens,
+            layout.position,
+            attention.plan(layout.holding(tokens).at(i / 49)),
+            tokens.flip(1),
+        )
         with machine.autocast():
             total = compiled(*arguments)[0]
             if i % 25 == 0:
@@ -134,6 +144,26 @@ def test_no_kernel_recompiles_over_fifty_different_batches(settings):
                 total.backward()
         graphs.append(counter.frame_count)
     assert graphs[-1] == graphs[0] and (graphs[0] == 1 or not attention.traceable)
+
+
+@pytest.mark.parametrize("kernel", ["varlen", "flex"])
+def test_a_growing_window_does_not_recompile_at_every_step(kernel):
+    attention, _, machine = on_ampere(
+        mask="growing", window=4, n_layer=2, block_size=64, attention=kernel
+    )
+    model, counter = random_model(), CompileCounterWithBackend("aot_eager")
+    compiled, tokens = (
+        torch.compile(model, backend=counter, fullgraph=True),
+        torch.randint(257, (2, 64)),
+    )
+    for step in range(21):
+        layout = layout_of([[(60, 1), (4, 1)], [(64, 1)]]).at(step / 20)
+        arguments = tokens, layout.position, attention.plan(layout), tokens.flip(1)
+        with machine.autocast(), torch.no_grad():
+            torch.testing.assert_close(
+                compiled(*arguments)[1], model(*arguments)[1], atol=0.1, rtol=0
+            )
+    assert counter.frame_count <= 3  # the first width, any width, and the whole row
 
 
 def test_tiles_are_not_given_to_cudnn(monkeypatch):
@@ -218,13 +248,13 @@ def test_compiled_training_follows_the_cpu(tiny, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mask", ["causal", "window,prefix"])
+@pytest.mark.parametrize("mask", ["causal", "window,prefix", "half_heads,separators"])
 @torch.inference_mode()
 def test_decoding_from_a_cuda_graph_equals_the_full_pass(mask):
     model, tokens = random_model(mask=mask, window=5), torch.randint(257, (2, 30))
     expected = logits_of(model, tokens, [[(30, 8)]] * 2)
     masks, tokens = layer_masks(model.cfg), tokens.cuda()
-    decoder = Decoder(model.cuda(), masks, tokens[:, :8], prefix=8, size=30)
+    decoder = Decoder(model.cuda(), masks, tokens[:, :8], prefix=8, size=30, progress=1.0)
     for t in range(8, 30):
         decoder.feed(tokens[:, t : t + 1])
         torch.testing.assert_close(decoder.logits.cpu(), expected[:, t], atol=1e-3, rtol=1e-3)
