@@ -1,48 +1,53 @@
-import csv
+"""Comparisons that train."""
+
 import json
+import random
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
-from helpers import lines, run, shell
+from folders import results
+from helpers import ROOT, assert_same_run, edited_copy, lines, run, shell
 from scipy import stats
 
-from compare import compare, read_arms
-from report import table
+from compare import PARSER, compare, read_arms
+from store import checkpoint
 from system.errors import UserError
 
-
-def results(folder):
-    with open(Path(folder) / "results.csv") as file:
-        return {row["arm"]: row for row in csv.DictReader(file)}
+MLP = "model.py", "F.relu(x).square()", "F.silu(x)"
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
-def test_arms_are_paired_over_seeds_and_a_second_call_trains_only_what_is_missing(tiny):
-    arms = ["--arms=causal", "--arms=mask=window,prefix window=2"]
-    first = shell("compare.py", *arms, out_dir="c", **tiny)
-    assert "no claim" in first.stdout and "+/-" not in first.stdout
+@pytest.fixture
+def quick(tiny):
+    return tiny | {"max_iters": 2, "out_dir": "c", "arms": ["causal,window"]}
+
+
+def losses(folder):
+    return [lines(seed)[-1]["val_loss"] for seed in sorted(Path(folder).iterdir())]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*.json*")}
+
+
+def test_arms_are_paired_over_seeds_and_a_second_call_trains_only_what_is_missing(tiny, capsys):
+    name = "mask=window,prefix window=2"
+    compare(tiny | {"arms": ["causal", name], "out_dir": "c"}, [])
+    assert "no claim" in capsys.readouterr().out
+    alone = run(tiny, "alone", mask="window,prefix", window=2)
+    assert_same_run("c/mask=window-prefix-window=2/seed1337", alone)
+    arms = "--arms=causal", f"--arms={name}"
     second = shell("compare.py", *arms, out_dir="c", seeds=2, ranks=2, **tiny)
     assert second.stderr.count("is finished") == 2 and second.stdout.count("+/-") == 1
 
-    a, b = (
-        [lines(folder)[-1]["val_loss"] for folder in sorted(Path("c", arm).iterdir())]
-        for arm in ("causal", "mask=window-prefix-window=2")
-    )
-    row, expected = results("c")["mask=window,prefix window=2"], stats.ttest_rel(b, a)
-    low, high = expected.confidence_interval()
+    a, b, row = losses("c/causal"), losses("c/mask=window-prefix-window=2"), results("c")[name]
+    low, high = stats.ttest_rel(b, a).confidence_interval()
     assert float(row["val_loss"]) == pytest.approx(sum(b) / 2)
     assert float(row["difference"]) == pytest.approx((low + high) / 2)
     assert float(row["ci95"]) == pytest.approx((high - low) / 2)
     assert Path("c/loss.png").read_bytes().startswith(b"\x89PNG")
-    compare({"out_dir": "again"}, ["c"])
-    assert [row["seeds"] for row in results("again").values()] == ["2", "2"]
-
-
-@pytest.mark.parametrize("differences", [[0.1, 0.2, 0.15], [-0.1, 0.3], [-2, -1, -1.5, -3, -2]])
-def test_the_interval_and_the_verdict_match_scipy(differences):
-    test, judged = stats.ttest_1samp(differences, 0), table.judge(differences)
-    assert judged["difference"] + judged["ci95"] == pytest.approx(test.confidence_interval().high)
-    sign = "worse" if test.statistic > 0 else "better"
-    assert judged["verdict"] == (sign if test.pvalue < 0.05 else "within noise")
 
 
 def test_an_arm_is_a_shipped_file_a_mask_a_file_or_overrides():
@@ -56,38 +61,135 @@ def test_an_arm_is_a_shipped_file_a_mask_a_file_or_overrides():
 
 
 @pytest.mark.parametrize(
-    ("arm", "message"),
+    ("flags", "message"),
     [
-        ("windo", "not in masks.py"),
-        ("block_size=32", "changes block_size"),
-        ("causal", "differs"),
-        ("window=5", "are the same"),
-        ("prefix window", "two masks"),
+        (["--arms=windo"], "not in masks.py"),
+        (["--arms=block_size=32"], "changes block_size"),
+        (["--arms=causal"], "differs"),
+        (["--arms=window=2"], "no effect"),
+        (["--arms=log_interval=2"], "no effect"),
+        (["--arms=prefix window"], "two masks"),
+        (["--sweep=window=2,4"], "changes no arm"),
+        (["--arms=window", "--sweep=window=2,4,4.0"], "are the same"),
+        (["--sweep=windw=2,4"], "did you mean window"),
+        (["--sweep=window=2,x"], "must be a number"),
+        (["--sweep=seed=1,2"], "impossible"),
+        (["--sweep=window"], "impossible"),
+        (["--sweep=block_size=16,32"], "changes block_size"),
     ],
 )
-def test_a_bad_arm_is_refused_before_any_is_trained(tiny, arm, message):
+def test_a_bad_arm_or_sweep_is_refused_before_any_is_trained(quick, flags, message):
     with pytest.raises(UserError, match=message):
-        compare(tiny | {"arms": ["causal", arm], "out_dir": "c"}, [])
+        compare(quick | PARSER.settings(["--arms=causal", *flags]), [])
     assert not Path("c").exists()
 
 
-def test_existing_runs_are_read_at_a_shared_step_and_their_names_stay_text(tiny, capsys):
-    odd = r"=SUM(1) $\bad{$"
-    run(tiny, "a"), run(tiny, odd, mask="window")
-    log = Path(odd, "metrics.jsonl")
-    log.write_text("".join(log.read_text().splitlines(keepends=True)[:4]) + '{"torn')
-    compare({"out_dir": "c"}, ["a", odd])
-    out, rows = capsys.readouterr().out, results("c")
-    assert "read at step 3" in out and "differs from a in: mask=window" in out
-    assert list(rows) == ["a", "'" + odd]
-    assert float(rows["a"]["val_loss"]) == lines("a")[2]["val_loss"]
+def test_a_sweep_trains_an_unaffected_arm_once_and_names_the_best_value(quick, capsys):
+    compare(quick | {"sweep": ["window=2,9"]}, [])
+    assert len(list(Path("c").glob("*/seed*"))) == 3
+    best = min((2, 9), key=lambda window: losses(f"c/window-window={window}"))
+    assert f"window is best at window={best}:" in capsys.readouterr().out
+    rows = [(row["window"], row["best"]) for row in results("c").values()]
+    assert rows == [("", "True"), ("2", str(best == 2)), ("9", str(best == 9))]
 
 
-@pytest.mark.parametrize("change", [{"block_size": 32}, {"data": "other.jsonl"}])
-def test_runs_scored_on_other_targets_are_refused(tiny, change):
-    texts = (json.loads(line)["text"] for line in Path(tiny["data"]).read_text().splitlines())
-    Path("other.jsonl").write_text("".join(json.dumps({"text": t.upper()}) + "\n" for t in texts))
-    run(tiny, "a"), run(tiny | change, "b")
-    with pytest.raises(UserError, match="different targets"):
-        compare({"out_dir": "c"}, ["a", "b"])
-    assert not Path("c").exists()
+def test_trained_seeds_are_scored_again_in_pairs_but_one_checkpoint_is_no_seeds(quick, tiny):
+    compare(quick | {"seeds": 2}, [])
+    scoring = {"eval_only": True, "block_size": 96}
+    compare(scoring | {"out_dir": "long"}, ["c"])
+    alone = run(scoring, "alone", init_from="c/window/seed1338")
+    assert losses("long/window")[1] == lines(alone)[-1]["val_loss"]
+    low, high = stats.ttest_rel(losses("long/window"), losses("long/causal")).confidence_interval()
+    assert float(results("long")["window"]["ci95"]) == pytest.approx((high - low) / 2)
+
+    compare({"eval_only": True, "mask": "window", "out_dir": "masked"}, ["long/causal"])
+    compare({"out_dir": "r"}, ["long/causal", "masked"])
+    _, masked = results("r").values()
+    assert masked["settings"] == "mask=window window=5" and masked["ci95"]
+    with pytest.raises(UserError, match="same weights again"):
+        compare(scoring | {"init_from": "c/causal/seed1337", "seeds": 2}, [])
+    with pytest.raises(UserError, match="lies among"):
+        compare(scoring | {"out_dir": "c"}, ["c"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"max_iters": 4, "seeds": 2}, "different schedules"),
+        ({"muon_lr": 0.1}, "another experiment"),
+    ],
+)
+def test_folders_that_do_not_fit_are_refused_before_anything_is_trained(quick, change, message):
+    compare(quick | {"arms": ["window"]}, [])
+    before = contents("c")
+    with pytest.raises(UserError, match=message):
+        compare(quick | change, [])
+    assert contents("c") == before
+    compare(quick | {"max_iters": 4}, [])
+    assert "extended_from=2" in results("c")["window"]["settings"]
+
+
+def test_edited_code_is_refused_first_and_once_allowed_is_listed_and_parts_seeds(quick):
+    compare(quick | {"arms": ["causal"]}, [])
+    script, before = edited_copy(MLP) / "compare.py", contents("c")
+    settings = quick | {"arms": "window,causal", "seeds": 2}
+    refusal = shell(script, ok=False, **settings).stderr
+    assert "other code, in model.py" in refusal and "--allow_edits=true" in refusal
+    assert contents("c") == before
+    shell(script, allow_edits=True, **settings)
+    found = [(row["seeds"], row["code"]) for row in results("c").values()]
+    assert found == [("2", ""), ("1", "model.py"), ("1", "")]
+
+
+def test_an_arm_in_another_dtype_or_from_weights_trained_further_is_listed(quick, tiny):
+    children = {"init_from": str(run(tiny, "base")), "max_iters": 1, "out_dir": "c"}
+    compare(children | {"arms": ["causal", "dtype=bfloat16"]}, [])
+    assert results("c")["dtype=bfloat16"]["settings"] == "dtype=bfloat16"
+    run(tiny, "base", max_iters=7)
+    compare(children | {"arms": ["causal,window"]}, [])
+    assert "start.step=7" in results("c")["window"]["settings"]
+
+
+def test_a_comparison_of_format_1_takes_new_arms_and_is_scored_again(capsys):
+    fixtures = ROOT / "tests/fixtures/format1"
+    shutil.copytree(fixtures / "run", "c/causal/seed1337")
+    shutil.copytree(fixtures / "shards", "shards")
+    old = PARSER.settings(["c/causal/seed1337/config.yaml"]) | {"data": "shards", "out_dir": "c"}
+    del old["mask"]
+    compare(old | {"arms": ["causal", "window window=4 max_iters=2"]}, [])
+    out, err = capsys.readouterr()
+    assert "keep" in err and "lookahead_scoring=True" in err and "version 0.1" in out
+    assert "code and dtype are unknown: c/causal/seed1337\n" in out
+
+    compare({"eval_only": True, "data": "shards", "out_dir": "new"}, ["c"])
+    assert "version 0.1" not in capsys.readouterr().out and len(results("new")) == 2
+    record = json.loads(Path("new/causal/seed1337/run.json").read_text())
+    assert record["experiment"]["lookahead_scoring"] is False
+
+
+def test_a_signal_as_an_arm_finishes_stops_the_comparison(quick, monkeypatch):
+    def save(path, *args, save=checkpoint.save):
+        save(path, *args)
+        if path.name == checkpoint.LATEST:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(checkpoint, "save", save)
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        compare(quick, [])
+    assert [path.name for path in Path("c").iterdir()] == ["causal"]
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_on_coin_tosses_no_arm_is_better_than_causal():
+    rng = random.Random(0)
+    for name, count in (("coin.txt", 12000), ("coin_val.txt", 1500)):
+        tosses = (rng.choices("ab", k=1 + int(rng.expovariate(1 / 7))) for _ in range(count))
+        Path(name).write_text("".join("".join(line) + "\n" for line in tosses))
+    settings = {"data": "coin.txt", "val_data": "coin_val.txt", "document": "line"}
+    settings |= {"n_layer": 2, "n_head": 1, "n_embd": 16, "block_size": 64, "device": "cpu"}
+    settings |= {"max_iters": 40, "eval_interval": 0, "seeds": 3, "out_dir": "c"}
+    compare(settings | {"arms": ["causal,prefix,control"]}, [])
+    for arm in ("prefix", "control"):
+        assert results("c")[arm]["verdict"] != "better"
+        assert float(results("c")[arm]["difference"]) > 0
