@@ -1,13 +1,17 @@
 """Where prepared corpora and indexes are kept, and the lock that lets one process build each."""
 
+import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
+from system import errors
 from system.errors import UserError
+from system.files import replacing
 
 
 def entry(kind: str, *key: object) -> Path:
@@ -34,6 +38,22 @@ def locked(path: Path) -> Iterator[None]:
         except UserError:
             lock.unlink(missing_ok=True)  # while it is held, so whoever waits locks a new one
             raise
+
+
+def built(path: Path, write: Callable[[BinaryIO], None]) -> Path:
+    """The file, which one process writes first if it is not there."""
+    if not path.exists():
+        with locked(path):
+            if not path.exists():
+                with replacing(path) as partial, partial.open("wb") as file:
+                    write(file)
+    return path
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """For what is found again whenever the data is opened, by each rank and each arm."""
+    errors.say(message)
 
 
 def say(message: str) -> None:

@@ -6,16 +6,31 @@ import numpy as np
 
 from config import Config
 from data.batches import count_tokens
+from data.overlap import trained_spans
 from data.packing import Rows, cut, shuffled, with_splits
 from data.prepare import Data
+from system.errors import UserError
+
+MOST_TRAINED = 0.9  # beyond this share, what is left is only what the search missed
 
 
-def validation_rows(bounds: np.ndarray, cfg: Config) -> Rows:
-    """Pieces and splits that no seed, mask, batch size or number of ranks can change."""
-    rng, n, size = np.random.default_rng(0), len(bounds) - 1, cfg.block_size
+def shuffled_pieces(bounds: np.ndarray, cfg: Config, rng: np.random.Generator) -> np.ndarray:
+    n, size = len(bounds) - 1, cfg.block_size
     documents = shuffled(n, rng, 0, min(n, cfg.eval_tokens or n))
     starts, ends = bounds[documents], bounds[documents + 1]
-    pieces = rng.permutation(cut(starts, ends - starts, size, size))
+    return rng.permutation(cut(starts, ends - starts, size, size))
+
+
+def touching(pieces: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Whether more of the spans begin before each piece's end than end by its start."""
+    starts, ends = np.sort(spans, axis=0).T
+    begun = np.searchsorted(starts, pieces[:, 0] + pieces[:, 1])
+    return begun > np.searchsorted(ends, pieces[:, 0], "right")
+
+
+def validation_rows(pieces: np.ndarray, cfg: Config, rng: np.random.Generator) -> Rows:
+    """The first `eval_tokens` of the pieces, each with a split."""
+    size = cfg.block_size
     count = np.searchsorted(np.cumsum(pieces[:, 1]), cfg.eval_tokens or np.inf) + 1
     if cfg.lookahead_scoring:
         return Rows(with_splits(pieces[:count], rng), size)
@@ -27,11 +42,37 @@ def validation_rows(bounds: np.ndarray, cfg: Config) -> Rows:
 
 
 class HeldOut:
+    """Pieces and splits that no seed, mask, batch size or number of ranks can change."""
+
     def __init__(self, data: Data, cfg: Config) -> None:
-        self.corpus, packed = data.val, validation_rows(data.val.bounds, cfg)
+        self.corpus, self.cfg, rng = data.val, cfg, np.random.default_rng(0)
+        pieces = shuffled_pieces(data.val.bounds, cfg, rng)
+        trained = touching(pieces, trained_spans(data, cfg))
+        self.trained_share = np.average(trained, weights=pieces[:, 1])
+        if not cfg.lookahead_scoring:  # else the targets are those of version 0.1
+            if self.trained_share > MOST_TRAINED:
+                raise UserError(
+                    f"{self.trained_share:.0%} of the validation text, {source(cfg)}, is also in "
+                    f"the training data of this run{' or of init_from' * bool(cfg.init_from)}; "
+                    "take it out of data, or name text that was not trained on with --val_data"
+                )
+            pieces = pieces[~trained]
+        packed = validation_rows(pieces, cfg, rng)
         self.rows = list(packed)
         identity = f"{data.val.fingerprint} {cfg.tokenizer} {cfg.block_size}".encode()
         self.fingerprint = hashlib.sha256(identity + packed.pieces.tobytes()).hexdigest()[:16]
 
     def __str__(self) -> str:
-        return f"{count_tokens(self.rows):,} of {self.corpus.bounds[-1]:,} held-out tokens"
+        scored, cfg = f"{count_tokens(self.rows):,} of {self.corpus.bounds[-1]:,}", self.cfg
+        text = f"{scored} held-out tokens, {source(cfg)}"
+        if self.trained_share:
+            fate = (
+                "scored all the same (lookahead_scoring)" if cfg.lookahead_scoring else "left out"
+            )
+            text += f"; {self.trained_share:.1%} shares text with training, and is {fate}"
+        return text
+
+
+def source(cfg: Config) -> str:
+    name = f"val_data={cfg.val_data}" if cfg.val_data else f"data={cfg.data}"
+    return f"from {name}" + (f", val_split={cfg.val_split}" if cfg.val_split else "")

@@ -29,6 +29,7 @@ FORMAT = 1
 LENGTHS = "byte_lengths.npy"
 OUR_NAMES = re.compile(rf"(train|val)_\d{{6}}\.bin|{re.escape(LENGTHS)}")
 SIDE = re.compile(r".*(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")  # the last such word
+FOR_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,20 @@ def parts(cfg: Config) -> list[Config]:
         if cfg.eval_only:
             return [val]
         sources.local(cfg.data)  # a missing file is reported before any work starts
-        if cfg.val_data == cfg.data and not cfg.val_split:
-            cache.say(f"val_data is also the training data, {cfg.data}: nothing is held out")
         return [replace(train, val_split="") if cfg.val_data else train, val]
     if cfg.val_fraction == 0:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it or give --val_data")
     if cfg.val_fraction == 1 and not cfg.eval_only:
         raise UserError("val_fraction=1 leaves nothing to train on; lower it or add --eval_only")
+    path = sources.local(cfg.data)
+    if path and path.is_dir() and not is_shards(path) and not sources.is_data_set(path, cfg):
+        for file in sources.files(path):
+            if FOR_VALIDATION.search(file.relative_to(path).as_posix().lower()):
+                cache.say_once(
+                    f"{file} is pooled with the rest of {path}, and split by val_fraction; to "
+                    "hold it out, name it with --val_data and the training text alone with --data"
+                )
+                break
     return [cfg]
 
 

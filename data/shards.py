@@ -12,7 +12,6 @@ import numpy as np
 from data import cache
 from system import source
 from system.errors import UserError
-from system.files import replacing
 
 HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
 MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token
@@ -112,11 +111,7 @@ class Corpus:
         index = cache.entry(
             "index", cache.stamps(paths), eot, vocab_size, source.digest("data/shards.py")
         )
-        if not index.exists():
-            with cache.locked(index):
-                if not index.exists():
-                    with replacing(index) as partial, partial.open("wb") as file:
-                        self.write_index(file, vocab_size)
+        cache.built(index, lambda file: self.write_index(file, vocab_size))
         self.fingerprint = np.fromfile(index, np.uint8, DIGEST_BYTES).tobytes().hex()
         self.bounds: np.ndarray = np.memmap(index, np.int64, "r", DIGEST_BYTES)
 
@@ -141,6 +136,15 @@ class Corpus:
             file.write(self.starts[-1].tobytes())
         file.seek(0)
         file.write(digest.digest())
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        """One run of the stream, at far less cost for each token than `take`."""
+        tokens = np.full(end - start, self.eot, np.int64)
+        for shard, at in zip(self.shards, self.starts.tolist()):
+            first, last = max(start, at), min(end, at + shard.length)
+            if first < last:
+                tokens[first - start : last - start] = shard.read(first - at, last - first)
+        return tokens
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The tokens at these positions, with one read for each run. Any thread may call it."""

@@ -84,12 +84,11 @@ def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
     What is skipped or changed is counted in `notes`.
     """
     path = local(cfg.data)
-    has_splits = bool(cfg.subset or cfg.val_split or cfg.split != "train")
     streams: Iterable[Iterator[Chunk]]
     if built_in(cfg.data):
         functions = stdlib.functions(cfg.data, notes)
         streams = [(Chunk(text, group=module) for text, module in functions)]
-    elif path is None or (path.is_dir() and (has_splits or has_dataset_card(path))):
+    elif path is None or (path.is_dir() and is_data_set(path, cfg)):
         name = str(path.resolve()) if path else cfg.data
         found = tables.dataset_files(cfg, cfg.data, name, name=cfg.subset or None, split=cfg.split)
         streams = (map(Chunk, texts) for texts in found)
@@ -108,7 +107,9 @@ def without_blanks(chunks: Iterator[Chunk], notes: Counter[str]) -> Iterator[Chu
         inside = chunk.more
 
 
-def has_dataset_card(folder: Path) -> bool:
+def is_data_set(folder: Path, cfg: Config) -> bool:
+    if cfg.subset or cfg.val_split or cfg.split != "train":
+        return True
     card = folder / "README.md"
     return card.is_file() and bool(re.search(rb"(?m)^(configs|dataset_info):", card.read_bytes()))
 

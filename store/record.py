@@ -23,7 +23,7 @@ class Record:
     code: list[dict[str, Any]] = field(default_factory=list)
     allowed_edits: list[list[str]] = field(default_factory=list)  # the files, for each time
     dtypes: list[str] = field(default_factory=list)
-    # Of init_from: the fingerprint of its `weights`, and of a run also its `step` and `record`.
+    # Of init_from: the fingerprint of its `weights`, and of a run its `step`, `record` and `data`.
     start: dict[str, Any] = field(default_factory=dict)
     format: int = FORMAT
 

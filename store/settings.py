@@ -72,6 +72,8 @@ def adapted(run: Config, data: str | None) -> dict[str, Any]:
     settings |= {"tokenizer": run.tokenizer, "micro_batch_size": run.micro_batch_size}
     if data is None or Path(data).name == Path(run.data).name:
         settings |= run.group("data")  # split another way, it would validate on trained text
+        if Path(data or run.data).resolve() != Path(run.data).resolve():
+            settings["val_data"] = ""  # that belongs to the other file of this name
     if not run.init_from:  # trained weights want gentler rates, which need lowering only once
         settings |= {
             rate: settings[rate] / 4 for rate in ("muon_lr", "embedding_lr", "learning_rate")

@@ -1,6 +1,7 @@
 """Where a model's weights come from: a seed, one of our runs, or GPT-2."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,31 @@ def exists(source: str) -> bool:
     return source in gpt2.SIZES or any(file.is_file() for file in files)
 
 
+def checkpoint_at(path: Path) -> Checkpoint | None:
+    file = path if path.is_file() else path / LATEST
+    return Checkpoint(file) if file.exists() else None
+
+
+def as_parent(saved: Checkpoint) -> dict[str, Any]:
+    return {
+        "step": saved.tally.step,
+        "record": asdict(saved.record),
+        "data": saved.cfg.stored("data"),
+    }
+
+
+def ancestors(cfg: Config) -> Iterator[dict[str, Any]]:
+    """The runs that the weights descend from. Once a run has begun, its own record names them."""
+    if cfg.out_dir and (own := checkpoint_at(Path(cfg.out_dir))):
+        start = own.record.start
+    else:
+        parent = checkpoint_at(Path(cfg.init_from))
+        start = as_parent(parent) if parent else {}
+    while "record" in start:
+        yield start
+        start = start["record"]["start"]
+
+
 class Start:
     """`source` is init_from. Without one, the weights are drawn from the seed."""
 
@@ -39,9 +65,8 @@ class Start:
                 f"init_from={source} is not a run with a checkpoint, a GPT-2 folder "
                 f"or one of {', '.join(gpt2.SIZES)}"
             )
-        if path.is_file() or (path / LATEST).exists():
-            self.checkpoint = Checkpoint(path if path.is_file() else path / LATEST)
-        else:
+        self.checkpoint = checkpoint_at(path)
+        if not self.checkpoint:
             self.folder = path if (path / "config.json").exists() else gpt2.download(source)
 
     @property
@@ -88,9 +113,5 @@ class Start:
             digest.update(weights[name].contiguous().numpy().data)
         found: dict[str, Any] = {"weights": digest.hexdigest()[:16]} if weights else {}
         if self.checkpoint:
-            found |= {
-                "step": self.checkpoint.tally.step,
-                "record": asdict(self.checkpoint.record),
-            }
-            found["allow_edits"] = cfg.allow_edits
+            found |= as_parent(self.checkpoint) | {"allow_edits": cfg.allow_edits}
         return found

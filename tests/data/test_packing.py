@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from config import Config
 from data import packing
 from data.batches import collate
-from data.heldout import validation_rows
+from data.heldout import shuffled_pieces, validation_rows
 from data.objective import Objective, prefix_at_split
 from data.packing import Piece, TrainingRows
 from system.ops import IGNORE
@@ -24,6 +24,11 @@ def epoch(stream):
         rows += row
 
 
+def held_out(bounds, cfg):
+    rng = np.random.default_rng(0)
+    return validation_rows(shuffled_pieces(bounds, cfg, rng), cfg, rng)
+
+
 def covered(rows):
     return Counter(p.start + i for row in rows for p in row for i in range(p.length))
 
@@ -32,7 +37,7 @@ def covered(rows):
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=60), st.integers(1, 33))
 def test_every_token_is_a_target_once_and_only_long_documents_are_cut(lengths, size):
     bounds, cfg = np.cumsum([0, *lengths]), Config(block_size=size, eval_tokens=0)
-    for rows in (epoch(TrainingRows(bounds, size, seed=1)), list(validation_rows(bounds, cfg))):
+    for rows in (epoch(TrainingRows(bounds, size, seed=1)), list(held_out(bounds, cfg))):
         assert covered(rows) == Counter(range(bounds[-1]))
         for row in rows:
             assert sum(piece.length for piece in row) <= size
@@ -50,7 +55,7 @@ def test_every_token_is_a_target_once_and_only_long_documents_are_cut(lengths, s
 def test_whether_a_target_is_scored_does_not_depend_on_the_text_after_it(lengths, which, more):
     def scored(lengths):
         bounds = np.cumsum([0, *lengths])
-        rows = validation_rows(bounds, Config(block_size=40, eval_tokens=100))
+        rows = held_out(bounds, Config(block_size=40, eval_tokens=100))
         pieces = [p for row in rows for p in row if p.start == bounds[which]]
         return [q for p in pieces for q in range(p.split - 1, p.length)]
 
