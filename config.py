@@ -22,12 +22,14 @@ EXPERIMENT = ("mask", "model", "train", "yours")  # a plain `cap: float = 0.0` i
 
 @dataclass(frozen=True)
 class Config:
-    data: str = DATA("stdlib", "a file, folder, hub id or shards; or stdlib, or package:NAME")
+    data: str = DATA("stdlib", "a file, folder, hub id or shards; stdlib, package:NAME, task:NAME")
     val_data: str = DATA("", "a separate source for validation")
     val_fraction: float = DATA(0.1, "the share of data held out when there is no val_data", most=1)
     tokenizer: str = DATA("bytes", "bytes, gpt2, or another tiktoken encoding")
     document: Literal["file", "paragraph", "line"] = DATA("file", "one document of a text file")
     text_column: str = DATA("text", "the column or field that holds the text")
+    prompt_column: str = DATA("", "the column of prompts, if it is not named prompt")
+    completion_column: str = DATA("", "the column of answers, if it is not named completion")
     encoding: str = DATA("utf-8", "the character encoding of text, CSV and JSON files")
     delimiter: str = DATA("", "the CSV separator; by default it is read from the header")
     skip_rows: int = DATA(0, "lines above a CSV file's header")
@@ -35,6 +37,9 @@ class Config:
     split: str = DATA("train", "the split of a hub data set")
     val_split: str = DATA("", "the split of a hub data set to validate on")
     max_tokens: int = DATA(0, "read or download no more than this many tokens; 0 takes all")
+    task_size: int = DATA(0, "a task's keys, letters or digits; 0 takes its default")
+    task_examples: int = DATA(50_000, "a task's training prompts", least=1)
+    task_val_examples: int = DATA(1000, "a task's held-out prompts", least=1)
 
     mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
     window: int | tuple[int, ...] = MASK(32, "keys seen, with the query's; by layer: 8,64", least=1)

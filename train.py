@@ -73,6 +73,7 @@ def train(given: dict[str, Any]) -> None:
     machine = Machine(cfg)
     attention = Attention(cfg, machine)
     data, origin = prepare.load(cfg, start.tokenizer(cfg)), start.describe(cfg)
+    prepare.require_pairs_fit(data, cfg)
     cfg = identity.place(cfg, given, data, origin)
     validation = Validation(data, attention, cfg, machine)
     check(attention, cfg, machine)
@@ -178,7 +179,7 @@ def open_stream(corpus: Corpus, cfg: Config) -> TrainingRows:
             f"data={cfg.data} gives {corpus.bounds[-1]:,} training tokens, too few for one batch; "
             f"lower global_batch_size={cfg.global_batch_size} or block_size={cfg.block_size}"
         )
-    return TrainingRows(corpus.bounds, cfg.block_size, cfg.seed)
+    return TrainingRows(corpus.bounds, cfg.block_size, cfg.seed, splits=corpus.splits)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from data.objective import Objective
 from data.packing import Row
 from data.prepare import Data
 from model import GPT
+from system import ops
 from system.errors import UserError
 from system.machine import Machine, seed_everything
 
@@ -33,6 +34,11 @@ class Validation:
         everything, suffix = self.totals(model, self.held_out.rows, progress)
         if rows := Objective.of(self.cfg).suffix_rows(self.held_out.rows):
             _, suffix = self.totals(model, rows, progress)
+        accuracy = {}
+        if self.held_out.corpus.splits is not None:
+            accuracy["val_exact_match"] = self.exact_match(
+                model, rows or self.held_out.rows, progress
+            )
         model.train()
         if self.machine.agree(bool(self.machine.signal)):
             return {}
@@ -45,14 +51,44 @@ class Validation:
         by_position = {
             str(at): n / count for at, (n, count, _) in zip(self.buckets, suffix.T) if count
         }
-        return metrics | {"val_loss_by_position": by_position}
+        return metrics | accuracy | {"val_loss_by_position": by_position}
 
-    def batches(self, rows: list[Row]) -> Iterator[Batch]:
+    def parts(self, rows: list[Row]) -> Iterator[Batches]:
         n = max(self.cfg.global_batch_size, self.cfg.micro_batch_size * self.machine.world_size)
         corpus = self.held_out.corpus
         parts = (rows[i : i + n] for i in range(0, len(rows), n))
-        for batches in ahead(Batches(corpus, part, self.cfg, self.machine) for part in parts):
-            yield from batches
+        return ahead(Batches(corpus, part, self.cfg, self.machine) for part in parts)
+
+    def batches(self, rows: list[Row]) -> Iterator[Batch]:
+        return (batch for part in self.parts(rows) for batch in part)
+
+    @torch.no_grad()
+    def exact_match(self, model: GPT, rows: list[Row], progress: float) -> float:
+        """Greedy decoding gives an answer just if each of its targets is the likeliest token."""
+        if not self.cfg.document_mask:  # sampling shows a prompt no neighbours
+            rows = [[piece] for row in rows for piece in row]
+        wrong = torch.zeros((), dtype=torch.float64)
+        for part in self.parts(rows):
+            if self.machine.signal:
+                break
+            missed = set()
+            for batch in part:
+                guesses = self.likeliest(model, batch, progress)
+                targets, pieces = batch.targets.cpu()[batch.in_suffix], batch.piece[batch.in_suffix]
+                missed |= set(pieces[guesses != targets].tolist())
+            wrong += len(missed)
+        return 1 - self.machine.sum(wrong).item() / sum(map(len, rows))
+
+    def likeliest(self, model: GPT, batch: Batch, progress: float) -> torch.Tensor:
+        """The token for each target in a suffix, of those that sampling may draw."""
+        assert self.byte_lengths is not None  # pairs are always our own shards
+        unused = torch.from_numpy(self.byte_lengths == 0).to(self.machine.device)
+        unused[self.held_out.corpus.eot] = False
+        attends = self.attention.plan(batch.layout.at(progress))
+        with self.machine.autocast():
+            states = model.states(batch.inputs, batch.positions, attends)
+            logits = map(model.logits, states[batch.in_suffix].split(ops.CHUNK))
+            return torch.cat([x.masked_fill(unused, -torch.inf).argmax(-1) for x in logits]).cpu()
 
     @torch.no_grad()
     def totals(self, model: GPT, rows: list[Row], progress: float) -> tuple[np.ndarray, np.ndarray]:

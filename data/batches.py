@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     in_suffix: Tensor  # true for the targets from each piece's split on
     real: Tensor  # false on padding
     layout: Layout
+    piece: Tensor  # a number that a piece and its copies share, and no other in the same Batches
 
 
 def count_tokens(rows: list[Row]) -> int:
@@ -74,6 +75,7 @@ def collate(tokens: np.ndarray, rows: list[Row], cfg: Config, device: torch.devi
         in_suffix=torch.from_numpy(scored & (position >= split - 1)),
         real=torch.from_numpy(real),
         layout=layout.holding(inputs),
+        piece=torch.from_numpy(start),
     )
 
 

@@ -1,6 +1,6 @@
 """Tokenises a source on all cores, then deals its documents into training and validation shards.
 
-A document's hash puts it in one of 65,536 buckets, and the split is decided per bucket. So copies
+A document's hash puts it in one of 65,536 buckets, and the side is decided per bucket. So copies
 of a document share its fate, and memory does not depend on the size of the corpus.
 """
 
@@ -21,7 +21,7 @@ import numpy as np
 
 from config import Config
 from data import cache, shards, sources
-from data.sources import Chunk
+from data.chunks import Chunk
 from data.tokenizer import Tokenizer
 from system.errors import UserError
 from system.files import write_text
@@ -30,7 +30,8 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 BUCKETS = 1 << 16
 FEW = 10  # up to this many distinct documents, validation takes the end of the text
 SHORTFALL = 0.25  # whole documents may miss val_fraction by this share of it before one is cut
-ENTRY = struct.Struct("<Hq")  # a document's bucket and its tokens
+ENTRY = struct.Struct("<Hqi")  # a document's bucket, its tokens, and a pair's split or else 0
+Encoded = tuple[Chunk, np.ndarray, int]  # with its ids, and its split as in ENTRY
 PROGRESS = "progress.json"
 SAVE_SECONDS = 1.0  # progress is saved at the end of a file, but no more often than this
 
@@ -44,18 +45,25 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) ->
     with (work / "tokens").open("a+b") as tokens, (work / "ledger").open("a+b") as ledger:
         notes = spool(cfg, tokenizer, width, tokens, ledger, work / PROGRESS)
         sizes: dict[int, int] = {}  # tokens by bucket, latest seen last
-        for bucket, length in entries(ledger):
+        is_pair = set()
+        for bucket, length, split in entries(ledger):
             sizes[bucket] = sizes.pop(bucket, 0) + length
-        shares = validation_shares(sizes, cfg.val_fraction)
+            is_pair.add(split > 0)
+        if len(is_pair) > 1:
+            (work / PROGRESS).unlink()
+            raise UserError(f"{cfg.data} mixes pairs with plain text; give files of one kind")
+        shares = validation_shares(sizes, cfg.val_fraction, may_cut=not any(is_pair))
         tokens.seek(0)
-        for bucket, length in entries(ledger):
+        for bucket, length, split in entries(ledger):
             held_out = round(length * shares.get(bucket, 0))
             for writer, count in ((train, length - held_out), (val, held_out)):
+                if count and split:
+                    writer.splits.append(split)
                 for done in range(0, count, shards.BLOCK_TOKENS):
                     block = tokens.read(min(count - done, shards.BLOCK_TOKENS) * width)
                     writer.write(block if done else eot + block)
-    train.close()
-    val.close()
+    train.finish()
+    val.finish()
     remarks = [f"{what}: {count:,}" for what, count in notes.items()]
     if not sizes or (0 < cfg.val_fraction < 1 and not (train.tokens and val.tokens)):
         (work / PROGRESS).unlink(missing_ok=True)  # there is nothing to go on with
@@ -66,7 +74,7 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) ->
         cache.say(f"{cfg.data}: {remark}")
 
 
-def entries(ledger: IO[bytes]) -> Iterator[tuple[int, int]]:
+def entries(ledger: IO[bytes]) -> Iterator[tuple[int, ...]]:
     ledger.seek(0)
     while block := ledger.read(ENTRY.size * 4096):
         yield from ENTRY.iter_unpack(block)
@@ -93,17 +101,17 @@ def spool(
                 return
 
     kept, limit = tokens.tell() // width, cfg.max_tokens or None
-    room, checksum, length = (limit or math.inf) - kept, 0, 0
+    room, checksum, length = max(0, (limit or math.inf) - kept), 0, 0
     with tqdm(initial=kept, total=limit, unit="tok", unit_scale=True, disable=None) as bar:
         while room and (first := next(files, None)):
-            for chunk, ids in encoded(until_next_save(first), tokenizer, np.dtype(f"<u{width}")):
-                ids = ids if len(ids) <= room else ids[: int(room)]
+            for chunk, ids, split in encoded(until_next_save(first), tokenizer, width):
+                ids = ids if len(ids) <= room or split else ids[: int(room)]  # a pair stays whole
                 tokens.write(ids.data)
                 bar.update(len(ids))
-                checksum = zlib.crc32(chunk.group.encode() or ids.data, checksum)
-                length, room = length + len(ids), room - len(ids)
+                checksum = zlib.crc32(chunk.group.encode(errors="replace") or ids.data, checksum)
+                length, room = length + len(ids), max(0, room - len(ids))
                 if not chunk.more or not room:
-                    ledger.write(ENTRY.pack(checksum % BUCKETS, length))
+                    ledger.write(ENTRY.pack(checksum % BUCKETS, length, split))
                     checksum = length = 0
                 if not room:
                     notes = Counter(chunk.notes)  # what was read ahead does not count
@@ -131,21 +139,25 @@ def restore(path: Path, spools: list[IO[bytes]]) -> tuple[int, Counter[str]]:
     return done, Counter(notes)
 
 
-def encoded(
-    chunks: Iterator[Chunk], tokenizer: Tokenizer, dtype: np.dtype
-) -> Iterator[tuple[Chunk, np.ndarray]]:
+def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterator[Encoded]:
     """In order, with a bounded number of batches in flight. tiktoken releases the GIL."""
 
-    def encode(batch: list[Chunk]) -> list[tuple[Chunk, np.ndarray]]:
-        arrays = tokenizer.encode_all([chunk.text for chunk in batch])
-        return [(chunk, ids.astype(dtype)) for chunk, ids in zip(batch, arrays)]
+    def encode(batch: list[Chunk]) -> list[Encoded]:
+        done, dtype = [], np.dtype(f"<u{width}")
+        for chunk, ids in zip(batch, tokenizer.encode_all([chunk.text for chunk in batch])):
+            split = 0
+            if chunk.prompt is not None:  # by itself, as in sampling: no token spans the split
+                prompt = tokenizer.encode(chunk.prompt)
+                ids, split = np.concatenate([prompt, ids]), 1 + len(prompt)
+            done.append((chunk, ids.astype(dtype), split))
+        return done
 
     pending: deque[Future] = deque()
     with ThreadPoolExecutor(CORES) as pool:
         batch, size = [], 0
         for chunk in chunks:
             batch.append(chunk)
-            size += len(chunk.text) + 100  # a short document costs more than its text
+            size += len(chunk.text) + len(chunk.prompt or "") + 100  # a short one costs more
             if size >= sources.CHUNK_CHARS:
                 pending.append(pool.submit(encode, batch))
                 batch, size = [], 0
@@ -156,7 +168,7 @@ def encoded(
             yield from future.result()
 
 
-def validation_shares(sizes: dict[int, int], fraction: float) -> dict[int, float]:
+def validation_shares(sizes: dict[int, int], fraction: float, may_cut: bool) -> dict[int, float]:
     """By bucket, the share of each document, from its end, that is held out."""
     total, few = sum(sizes.values()), len(sizes) <= FEW
     wanted = missing = total - int(total * (1 - fraction))  # rounded as nanoGPT does
@@ -170,5 +182,6 @@ def validation_shares(sizes: dict[int, int], fraction: float) -> dict[int, float
             break
     if missing > (0 if few else SHORTFALL * wanted):
         bucket = next(bucket for bucket in order if bucket not in shares)
-        shares[bucket] = missing / sizes[bucket]
+        if may_cut or not shares:
+            shares[bucket] = missing / sizes[bucket] if may_cut else 1
     return shares

@@ -7,16 +7,20 @@ import numpy as np
 from config import Config
 from data.batches import count_tokens
 from data.overlap import trained_spans
-from data.packing import Rows, cut, shuffled, with_splits
+from data.packing import Rows, cut, shuffled, whole_pairs, with_splits
 from data.prepare import Data
 from system.errors import UserError
 
 MOST_TRAINED = 0.9  # beyond this share, what is left is only what the search missed
 
 
-def shuffled_pieces(bounds: np.ndarray, cfg: Config, rng: np.random.Generator) -> np.ndarray:
+def shuffled_pieces(
+    bounds: np.ndarray, cfg: Config, rng: np.random.Generator, splits: np.ndarray | None = None
+) -> np.ndarray:
     n, size = len(bounds) - 1, cfg.block_size
     documents = shuffled(n, rng, 0, min(n, cfg.eval_tokens or n))
+    if splits is not None:
+        return rng.permutation(whole_pairs(bounds, splits, documents, size))
     starts, ends = bounds[documents], bounds[documents + 1]
     return rng.permutation(cut(starts, ends - starts, size, size))
 
@@ -32,6 +36,8 @@ def validation_rows(pieces: np.ndarray, cfg: Config, rng: np.random.Generator) -
     """The first `eval_tokens` of the pieces, each with a split."""
     size = cfg.block_size
     count = np.searchsorted(np.cumsum(pieces[:, 1]), cfg.eval_tokens or np.inf) + 1
+    if pieces.shape[1] == 3:  # pairs bring their own
+        return Rows(pieces[:count], size)
     if cfg.lookahead_scoring:
         return Rows(with_splits(pieces[:count], rng), size)
     # A split drawn from the piece's own length would make scoring a target depend on how much text
@@ -46,7 +52,7 @@ class HeldOut:
 
     def __init__(self, data: Data, cfg: Config) -> None:
         self.corpus, self.cfg, rng = data.val, cfg, np.random.default_rng(0)
-        pieces = shuffled_pieces(data.val.bounds, cfg, rng)
+        pieces = shuffled_pieces(data.val.bounds, cfg, rng, data.val.splits)
         trained = touching(pieces, trained_spans(data, cfg))
         self.trained_share = np.average(trained, weights=pieces[:, 1])
         if not cfg.lookahead_scoring:  # else the targets are those of version 0.1

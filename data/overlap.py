@@ -66,7 +66,7 @@ def remember(corpus: Corpus) -> str:
     return corpus.fingerprint
 
 
-def hashed(corpus: Corpus) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def hashed(corpus: Corpus, with_passages: bool = True) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Polynomial hashes modulo 2**64, a block at a time, and the (n, 2) spans that they are of."""
     powers, inverses = (
         np.full(BLOCK + REACH + 1, base, np.uint64).cumprod()
@@ -76,24 +76,32 @@ def hashed(corpus: Corpus) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for at in range(0, end, BLOCK):
         tokens = corpus.read(at, min(at + BLOCK + REACH, end)).astype(np.uint64) + 1
         sums = np.append(np.uint64(0), np.cumsum(tokens * powers[1 : len(tokens) + 1]))
-        passages = (sums[PASSAGE:] - sums[:-PASSAGE])[:BLOCK]
+        passages = (sums[PASSAGE:] - sums[:-PASSAGE])[: BLOCK if with_passages else 0]
         picked = np.flatnonzero(passages * inverses[: len(passages)] < 2**64 // ONE_IN)
         first, last = np.searchsorted(bounds[:-1], [at, at + BLOCK])
         starts = np.concatenate([picked, bounds[first:last] - at])
         ends = np.concatenate([picked + PASSAGE, bounds[first + 1 : last + 1] - at])
+        if corpus.splits is not None:  # each prompt too
+            leads = bounds[first:last] - at
+            starts, ends = (
+                np.append(starts, leads),
+                np.append(ends, leads + corpus.splits[first:last]),
+            )
         starts, ends = starts[ends <= len(tokens)], ends[ends <= len(tokens)]
         yield (sums[ends] - sums[starts]) * inverses[starts], at + np.column_stack([starts, ends])
 
 
 def evidence(val: Corpus) -> tuple[np.ndarray, np.ndarray]:
     """The hashes and spans that neither chance nor boilerplate would put in other text."""
-    hashes, spans = map(np.concatenate, zip(*hashed(val)))
+    hashes, spans = map(np.concatenate, zip(*hashed(val, with_passages=val.splits is None)))
+    _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
+    common = copies[which] >= BOILERPLATE
+    if val.splits is not None:  # a short prompt counts, and a passage that prompts share does not
+        return hashes[~common], spans[~common]
     _, counts = np.unique(val.read(0, min(BLOCK, val.bounds[-1])), return_counts=True)
     shares = counts / counts.sum()
     bits_per_token, lengths = -(shares * np.log2(shares)).sum(), spans[:, 1] - spans[:, 0]
-    _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
-    boilerplate = (lengths == PASSAGE) & (copies[which] >= BOILERPLATE)
-    telling = (lengths * bits_per_token >= CHANCE_BITS) & ~boilerplate
+    telling = (lengths * bits_per_token >= CHANCE_BITS) & ~(common & (lengths == PASSAGE))
     return hashes[telling], spans[telling]
 
 

@@ -77,6 +77,14 @@ def with_splits(pieces: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.column_stack([pieces, rng.integers(1, pieces[:, 1], endpoint=True)])
 
 
+def whole_pairs(
+    bounds: np.ndarray, splits: np.ndarray, documents: np.ndarray, size: int
+) -> np.ndarray:
+    """(pieces, 3): the start, length and split of each of these pairs that fits in a row."""
+    starts, ends = bounds[documents], bounds[documents + 1]
+    return np.column_stack([starts, ends - starts, splits[documents]])[ends - starts <= size]
+
+
 def shuffled(n: int, rng: np.random.Generator, lo: int, hi: int) -> np.ndarray:
     """Items lo to hi of a permutation of range(n) that is never held whole."""
     step = next(s for s in itertools.count(int(rng.uniform(0.2, 0.8) * n)) if math.gcd(s, n) == 1)
@@ -87,9 +95,14 @@ class TrainingRows:
     """An endless stream of rows that follows from the data and the seed alone."""
 
     def __init__(
-        self, bounds: np.ndarray, size: int, seed: int, cursor: Cursor = (0, 0, 0)
+        self,
+        bounds: np.ndarray,
+        size: int,
+        seed: int,
+        cursor: Cursor = (0, 0, 0),
+        splits: np.ndarray | None = None,
     ) -> None:
-        self.bounds, self.size, self.seed = bounds, size, seed
+        self.bounds, self.size, self.seed, self.splits = bounds, size, seed, splits
         documents, tokens = len(bounds) - 1, int(bounds[-1] - bounds[0])
         self.n_buffers = max(1, min(documents // BUFFER_DOCUMENTS, tokens // size // BUFFER_ROWS))
         self.seek(cursor)
@@ -99,11 +112,15 @@ class TrainingRows:
         n = len(self.bounds) - 1
         lo, hi = (n * b // self.n_buffers for b in (self.buffer, self.buffer + 1))
         documents = shuffled(n, np.random.default_rng([self.seed, self.epoch, 0]), lo, hi)
-        starts, ends = self.bounds[documents], self.bounds[documents + 1]
 
         rng = np.random.default_rng([self.seed, self.epoch, 1 + self.buffer])
-        first = rng.integers(1, self.size, len(documents), endpoint=True)
-        self.rows = Rows(with_splits(cut(starts, ends - starts, first, self.size), rng), self.size)
+        if self.splits is None:
+            starts, ends = self.bounds[documents], self.bounds[documents + 1]
+            first = rng.integers(1, self.size, len(documents), endpoint=True)
+            pieces = with_splits(cut(starts, ends - starts, first, self.size), rng)
+        else:
+            pieces = whole_pairs(self.bounds, self.splits, documents, self.size)
+        self.rows = Rows(pieces, self.size)
         self.order = rng.permutation(len(self.rows))
 
     @property
@@ -122,8 +139,9 @@ class TrainingRows:
 
     def __str__(self) -> str:
         fill = self.rows.pieces[:, 1].sum() / (len(self.rows) * self.size)
+        kind = "documents" if self.splits is None else "pairs"
         several = (self.rows.counts > 1).mean()
         return (
-            f"{len(self.bounds) - 1:,} documents, {self.bounds[-1] - self.bounds[0]:,} tokens; "
-            f"rows are {fill:.1%} full and {several:.0%} hold several documents"
+            f"{len(self.bounds) - 1:,} {kind}, {self.bounds[-1] - self.bounds[0]:,} tokens; "
+            f"rows are {fill:.1%} full and {several:.0%} hold several {kind}"
         )

@@ -17,17 +17,18 @@ import numpy as np
 
 from config import Config, keys
 from data import cache, deal, hub, sources
-from data.shards import Corpus, open_shard
+from data.shards import SPLITS, Corpus, open_shard
 from data.sources import MANIFEST
 from data.tokenizer import Tokenizer
 from system import cli
-from system.errors import UserError, one_line_errors
+from system.errors import UserError, one_line_errors, say
 from system.files import sync, write_text
 from system.source import digests
 
-FORMAT = 1
+FORMAT, PLAIN_FORMAT = 2, 1  # a reader of the second would take pairs for plain text
+FEW_PAIRS, FEW_SHARE = 5, 0.01  # that may be too long for block_size
 LENGTHS = "byte_lengths.npy"
-OUR_NAMES = re.compile(rf"(train|val)_\d{{6}}\.bin|{re.escape(LENGTHS)}")
+OUR_NAMES = re.compile(rf"(train|val)_(\d{{6}}\.bin|splits\.int32)|{re.escape(LENGTHS)}")
 SIDE = re.compile(r".*(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")  # the last such word
 FOR_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
 
@@ -49,8 +50,8 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     eot = manifest["eot"] if manifest else tokenizer.eot
     vocab_size = manifest["vocab_size"] if manifest else tokenizer.vocab_size
     data = Data(
-        Corpus(shards[0], eot, vocab_size),
-        Corpus(val, eot, vocab_size),
+        Corpus(shards[0], eot, vocab_size, splits_file(shards[0])),
+        Corpus(val, eot, vocab_size, splits_file(val)),
         np.load(folder_of(paths[-1]) / LENGTHS) if manifest else None,
     )
     if len(data.val.bounds) < 2:
@@ -61,6 +62,29 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     if len(data.train.bounds) < 2 and not cfg.eval_only:
         raise UserError(f"{paths[0]} has no training tokens (*train*.bin), so it needs --eval_only")
     return data
+
+
+def splits_file(shards: list[Path]) -> Path | None:
+    """If these shards hold pairs."""
+    names = read_manifest(shards[0]).get("files", []) if shards else []
+    name = SPLITS.format(shards[0].name.partition("_")[0]) if names else ""
+    return shards[0].with_name(name) if name in names else None
+
+
+def require_pairs_fit(data: Data, cfg: Config) -> None:
+    """A pair is never cut, so one that is longer than a row is left out."""
+    sides = {"validation": data.val} | ({} if cfg.eval_only else {"training": data.train})
+    lengths = {side: np.diff(c.bounds) for side, c in sides.items() if c.splits is not None}
+    counts = {side: int((n > cfg.block_size).sum()) for side, n in lengths.items()}
+    if not any(counts.values()):
+        return
+    parts = (f"{counts[side]:,} of {len(n):,} {side}" for side, n in lengths.items())
+    what = f"{' and '.join(parts)} pairs are longer than block_size={cfg.block_size}"
+    way_out = f"--block_size={max(n.max() for n in lengths.values())} fits all"
+    few = max(FEW_PAIRS, FEW_SHARE * sum(map(len, lengths.values())))
+    if sum(counts.values()) > few or any(counts[side] == len(n) for side, n in lengths.items()):
+        raise UserError(f"{what}; {way_out}")
+    say(f"{what}, and are left out; {way_out}")
 
 
 def tokenizer_of(data: str) -> str | None:
@@ -81,7 +105,7 @@ def tokenizer_of(data: str) -> str | None:
 
 def parts(cfg: Config) -> list[Config]:
     """The settings for each source to be read: one that is split, or one for each side."""
-    if cfg.val_data or cfg.val_split:
+    if cfg.val_data or cfg.val_split or cfg.data.startswith(sources.TASK):
         train = replace(cfg, val_data="", val_fraction=0)
         val = replace(train, data=cfg.val_data or cfg.data, val_fraction=1)
         path = sources.local(val.data)
@@ -131,7 +155,8 @@ def ready(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
 
 def cache_entry(cfg: Config, tokenizer: Tokenizer) -> Path:
     settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
-    code = digests("data/prepare.py", skipping=("system/", "config.py"))  # tokenizers and readers
+    # The tokenizers and readers. An edit to the tasks shows in a task's identity, and in no other.
+    code = digests("data/prepare.py", skipping=("system/", "config.py", "data/tasks.py"))
     return cache.entry("corpus", FORMAT, settings, code)
 
 
@@ -164,6 +189,7 @@ def download(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
         side = "val" if cfg.val_fraction else "train"
         raise UserError(f"{cfg.data} has no *{side}*.bin shard; change --data or --val_data")
     beside = [name for name in names if name in (MANIFEST, LENGTHS, "meta.pkl")]
+    beside += [name for name in names if name.endswith(SPLITS.format(""))]
     for name in beside + (val or train[:1]):
         folder = hub.download(cfg.data, name).parent
     require_tokenizer(folder, tokenizer)
@@ -198,7 +224,8 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: 
         np.save(staging / LENGTHS, byte_lengths)
         sync(staging / LENGTHS)
         new = sorted(path.name for path in staging.iterdir() if path != work)
-        manifest = {"format": FORMAT, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
+        version = FORMAT if any(staging.glob(SPLITS.format("*"))) else PLAIN_FORMAT
+        manifest = {"format": version, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
         manifest |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
         write_text(
             folder / MANIFEST, json.dumps(manifest | {"finished": False, "files": old + new})

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from array import array
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -12,10 +13,12 @@ import numpy as np
 from data import cache
 from system import source
 from system.errors import UserError
+from system.files import replacing
 
 HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
 MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token
 HEADERLESS = ("train.bin", "val.bin")
+SPLITS = "{}_splits.int32"  # beside one side's shards of pairs: where each answer begins
 SHARD_TOKENS = 100_000_000
 BLOCK_TOKENS = 1 << 20  # the most that is held in memory while scanning or copying
 DIGEST_BYTES = 32
@@ -68,7 +71,7 @@ class Writer:
     def __init__(self, folder: Path, side: str, width: int) -> None:
         self.folder, self.side, self.width = folder, side, width
         self.file: BinaryIO | None = None
-        self.tokens = 0
+        self.tokens, self.splits = 0, array("i")
 
     def write(self, data: bytes) -> None:
         while data:
@@ -82,6 +85,12 @@ class Writer:
             if self.tokens % SHARD_TOKENS == 0:
                 self.close()
 
+    def finish(self) -> None:
+        self.close()
+        if self.splits:
+            with replacing(self.folder / SPLITS.format(self.side)) as partial:
+                partial.write_bytes(self.splits)
+
     def close(self) -> None:
         if self.file:
             count = (self.file.tell() - HEADER_BYTES) // self.width
@@ -94,13 +103,15 @@ class Writer:
 
 
 class Corpus:
-    """The shards of one split as a stream that begins and ends with end-of-text, real or supplied.
+    """The shards of one side as a stream that begins and ends with end-of-text, real or supplied.
 
     `bounds` holds the position of every end-of-text, so document i has the inputs
-    stream[bounds[i]:bounds[i + 1]] and the targets one further on.
+    stream[bounds[i]:bounds[i + 1]] and the targets one further on. Pairs also have `splits`.
     """
 
-    def __init__(self, paths: Sequence[Path], eot: int, vocab_size: int) -> None:
+    def __init__(
+        self, paths: Sequence[Path], eot: int, vocab_size: int, splits: Path | None = None
+    ) -> None:
         self.eot = eot
         self.shards = [shard for shard in map(open_shard, paths) if shard.length]
         for shard in self.shards:
@@ -114,6 +125,14 @@ class Corpus:
         cache.built(index, lambda file: self.write_index(file, vocab_size))
         self.fingerprint = np.fromfile(index, np.uint8, DIGEST_BYTES).tobytes().hex()
         self.bounds: np.ndarray = np.memmap(index, np.int64, "r", DIGEST_BYTES)
+        self.splits: np.ndarray | None = None
+        if splits:
+            if splits.stat().st_size != 4 * (len(self.bounds) - 1):
+                raise UserError(f"{splits} does not fit its shards; use all, or prepare them again")
+            self.splits = np.memmap(splits, np.int32, "r")
+            digest = hashlib.sha256(self.fingerprint.encode())
+            digest.update(self.splits.data)
+            self.fingerprint = digest.hexdigest()
 
     def write_index(self, file: BinaryIO, vocab_size: int) -> None:
         """The tokens' digest, then the bounds, from one pass that also checks every id."""

@@ -11,13 +11,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from config import Config
-from data import cache, stdlib, tables
+from data import cache, stdlib, tables, tasks
+from data.chunks import Chunk, pair
 from system.errors import UserError
+from system.source import digests
 
 MANIFEST = "nanomask.json"  # describes a prepared folder
+TASK = "task:"
 JSON = (".json", ".jsonl", ".ndjson")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (".txt", ".text", ".md", ".rst", ".parquet", *JSON, *DELIMITERS)
@@ -26,21 +29,12 @@ CHUNK_CHARS = 1 << 18
 LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)  # no tiktoken pattern joins across it
 
 
-class Chunk(NamedTuple):
-    """A document, or a part of one that is too long to hold."""
-
-    text: str
-    more: bool = False  # the next chunk continues it
-    group: str = ""  # documents of one group stay on one side of the split
-    notes: dict[str, int] | None = None  # the counts when it was read
-
-
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def built_in(source: str) -> bool:
-    return source == "stdlib" or source.startswith(stdlib.PACKAGE)
+    return source == "stdlib" or source.startswith((stdlib.PACKAGE, TASK))
 
 
 def on_hub(source: str) -> bool:
@@ -73,6 +67,8 @@ def identity(source: str) -> object:
     """Differs once the source's text may have changed."""
     if path := local(source):
         return cache.stamps(file for file in files(path) if file.exists())  # links may dangle
+    if source.startswith(TASK):
+        return source, digests("data/tasks.py", skipping=("system/", "config.py"))
     if source.startswith(stdlib.PACKAGE):
         return sys.version, cache.stamps(stdlib.modules(source))
     return (sys.version, str(stdlib.ROOT)) if source == "stdlib" else source
@@ -85,13 +81,16 @@ def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
     """
     path = local(cfg.data)
     streams: Iterable[Iterator[Chunk]]
-    if built_in(cfg.data):
+    if cfg.data.startswith(TASK):
+        examples = tasks.examples(cfg.data.removeprefix(TASK), cfg, held_out=cfg.val_fraction == 1)
+        streams = [(pair(prompt, answer) for prompt, answer in examples)]
+    elif built_in(cfg.data):
         functions = stdlib.functions(cfg.data, notes)
         streams = [(Chunk(text, group=module) for text, module in functions)]
     elif path is None or (path.is_dir() and is_data_set(path, cfg)):
         name = str(path.resolve()) if path else cfg.data
-        found = tables.dataset_files(cfg, cfg.data, name, name=cfg.subset or None, split=cfg.split)
-        streams = (map(Chunk, texts) for texts in found)
+        how = {"name": cfg.subset or None, "split": cfg.split}
+        streams = tables.dataset_files(cfg, cfg.data, name, **how)
     else:
         streams = (read_file(file, cfg, notes, in_folder=file != path) for file in files(path))
     return (without_blanks(chunks, notes) for chunks in streams)
@@ -100,8 +99,8 @@ def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
 def without_blanks(chunks: Iterator[Chunk], notes: Counter[str]) -> Iterator[Chunk]:
     inside = False
     for chunk in chunks:
-        if inside or chunk.more or (chunk.text and not chunk.text.isspace()):
-            yield Chunk(chunk.text, chunk.more, chunk.group, dict(notes))
+        if inside or chunk.more or chunk.prompt or (chunk.text and not chunk.text.isspace()):
+            yield Chunk(chunk.text, chunk.more, chunk.group, dict(notes), chunk.prompt)
         else:
             notes["records skipped for having no text"] += 1
         inside = chunk.more
@@ -123,15 +122,15 @@ def read_file(path: Path, cfg: Config, notes: Counter[str], in_folder: bool) -> 
         raise UserError(f"{path}: {kind} is not read; give text, JSON, CSV or Parquet, or gzip it")
     if kind == ".parquet":
         name = glob.escape(str(path.absolute()))
-        for texts in tables.dataset_files(cfg, path, "parquet", data_files=name, split="train"):
-            yield from map(Chunk, texts)
+        for chunks in tables.dataset_files(cfg, path, "parquet", data_files=name, split="train"):
+            yield from chunks
         return
     try:
         with open_text(path, cfg.encoding) as file:
             if kind in JSON:
-                yield from map(Chunk, tables.json_texts(file, cfg, notes, path))
+                yield from tables.json_chunks(file, cfg, notes, path)
             elif kind in DELIMITERS:
-                yield from map(Chunk, tables.csv_texts(file, cfg, notes, path, DELIMITERS[kind]))
+                yield from tables.csv_chunks(file, cfg, notes, path, DELIMITERS[kind])
             else:
                 yield from plain_text(file, cfg.document)
     except UnicodeError as error:

@@ -1,4 +1,4 @@
-"""The text column of JSON, CSV and `datasets` tables. A record without text gives ""."""
+"""The texts, pairs or chats in JSON, CSV and `datasets` tables."""
 
 import csv
 import json
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from config import Config
+from data import cache
+from data.chunks import Chunk, chat, pair
 from data.tokenizer import SURROGATE
 from system.errors import UserError
 
@@ -20,14 +22,51 @@ def matches(names: Iterable[str], wanted: str) -> list[str]:
     return exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
 
 
-def column(names: Iterable[str], cfg: Config, where: object, hint: str = "") -> str:
-    found = matches(names, cfg.text_column)
+def choices(names: Iterable[str], cfg: Config) -> list[dict[str, str]]:
+    """The ways to read a table with these columns, best first: a column's name for each role."""
+    text = {"text": cfg.text_column}
+    pairs = {"prompt": cfg.prompt_column or "prompt"}
+    pairs["completion"] = cfg.completion_column or "completion"
+    if cfg.prompt_column or cfg.completion_column:
+        return [pairs]
+    if cfg.text_column != Config.text_column:
+        return [text]
+    ways = [text, pairs, {"messages": "messages"}]
+    return [way for way in ways if all(matches(names, name) for name in way.values())] or [text]
+
+
+def columns(names: Iterable[str], cfg: Config, where: object, hint: str = "") -> dict[str, str]:
+    """The best way, with each name as the table spells it."""
+    best, *others = choices(names, cfg)
+    if others and "text" in best:
+        cache.say(f"{where}: its text column is read, and not its {' and '.join(others[0])}")
+    return {role: column(names, role, name, where, hint) for role, name in best.items()}
+
+
+def column(names: Iterable[str], role: str, wanted: str, where: object, hint: str = "") -> str:
+    found = matches(names, wanted)
     if len(found) != 1:
+        pairs = " (or pairs with --prompt_column and --completion_column)" if role == "text" else ""
         raise UserError(
-            f"{where} has {len(found) or 'no'} columns named {cfg.text_column!r} among "
-            f"{list(names)!s:.200}; name one with --text_column{hint}"
+            f"{where} has {len(found) or 'no'} columns named {wanted!r} among "
+            f"{list(names)!s:.200}; name one with --{role}_column{pairs}{hint}"
         )
     return found[0]
+
+
+def chunks(cells: dict[str, Any], where: object) -> list[Chunk]:
+    """Of one record, given by role. One that lacks a cell, or an answer, gives an empty text."""
+    if "text" in cells:
+        return [Chunk(as_text(cells["text"], where))]
+    if "messages" in cells:
+        return chat(cells["messages"] or [], where) or [Chunk("")]
+    if None in cells.values():
+        return [Chunk("")]
+    for role, value in cells.items():
+        if not isinstance(value, str | int | float):
+            raise UserError(f"{where}: {value!r:.60} is not text; set --{role}_column")
+    prompt, answer = (x if isinstance(x, str) else json.dumps(x) for x in cells.values())
+    return [pair(prompt, answer)]
 
 
 def as_text(value: object, where: object) -> str:
@@ -36,22 +75,27 @@ def as_text(value: object, where: object) -> str:
     return value or ""
 
 
-def json_texts(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> Iterator[str]:
+def json_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> Iterator[Chunk]:
+    def cell(record: dict[str, Any], role: str, name: str, where: str) -> Any:
+        return record[column(record, role, name, where)] if matches(record, name) else None
+
     records = json_records(file, path)
     first = list(islice(records, 100))
     names = {name: None for _, record in first if isinstance(record, dict) for name in record}
-    if names and not matches(names, cfg.text_column):
-        column(names, cfg, path)  # raises, before a whole file is read for nothing
-    for where, value in chain(first, records):
-        if isinstance(value, dict):
-            value = value[column(value, cfg, where)] if matches(value, cfg.text_column) else None
-        text = as_text(value, where)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            notes["records where U+FFFD replaced half a surrogate pair"] += 1
-            text = SURROGATE.sub("\ufffd", text)
-        yield text
+    wanted = choices(names, cfg)[0]
+    if names:  # one spelling of each, since records may differ in that
+        columns({name.strip().lower(): name for name in names}.values(), cfg, path)
+    for where, record in chain(first, records):
+        cells = {"text": record}
+        if isinstance(record, dict):
+            cells = {role: cell(record, role, name, where) for role, name in wanted.items()}
+        for chunk in chunks(cells, where):
+            try:
+                chunk.text.encode()
+            except UnicodeEncodeError:
+                notes["records where U+FFFD replaced half a surrogate pair"] += 1
+                chunk = chunk._replace(text=SURROGATE.sub("\ufffd", chunk.text))
+            yield chunk
 
 
 def json_records(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
@@ -76,9 +120,9 @@ def json_records(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {number}", value
 
 
-def csv_texts(
+def csv_chunks(
     file: IO[str], cfg: Config, notes: Counter[str], path: Path, usual: str
-) -> Iterator[str]:
+) -> Iterator[Chunk]:
     csv.field_size_limit(2**31 - 1)
     lines = enumerate(islice(file, cfg.skip_rows, None), cfg.skip_rows)
     above, top = next(((n, line) for n, line in lines if line.strip()), (0, ""))
@@ -90,7 +134,8 @@ def csv_texts(
 
     def fit(delimiter: str) -> tuple[bool, int]:
         names = next(csv.reader([top], delimiter=delimiter, skipinitialspace=True))
-        return bool(matches(names, cfg.text_column)), len(names)
+        wanted = choices(names, cfg)[0].values()
+        return all(matches(names, name) for name in wanted), len(names)
 
     delimiter = given or max(usual + ",;\t|", key=fit)
     spaced = delimiter + " " in top
@@ -98,13 +143,15 @@ def csv_texts(
     try:
         header = next(rows)
         hint = ", pass over a title with --skip_rows, or give the separator with --delimiter"
-        index = header.index(column(header, cfg, f"{path}, line {above + 1}", hint))
+        wanted = columns(header, cfg, f"{path}, line {above + 1}", hint)
         for row in rows:
             if len(row) > len(header) and any(row):
                 raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
             if len(row) < len(header) and any(row):
                 notes["rows with fewer cells than the header"] += 1
-            yield row[index] if index < len(row) else ""
+            record = dict(zip(header, row))
+            cells = {role: record.get(name) for role, name in wanted.items()}
+            yield from chunks(cells, f"{path}, line {above + rows.line_num}")
     except csv.Error as error:
         raise UserError(
             f"{path}, line {above + rows.line_num}: {error}; put cells that hold {delimiter!r} or "
@@ -112,21 +159,24 @@ def csv_texts(
         ) from error
 
 
-def dataset_files(cfg: Config, where: object, path: str, **how: Any) -> Iterator[Iterator[str]]:
+def dataset_files(cfg: Config, where: object, path: str, **how: Any) -> Iterator[Iterator[Chunk]]:
     """A stream for each file of a hub data set or a data set folder, or for a Parquet file."""
     import datasets
 
-    def texts(rows: Any) -> Iterator[str]:
+    def read(rows: Any, wanted: dict[str, str]) -> Iterator[Chunk]:
         with dataset_errors(where):
             for batch in rows.iter(batch_size=256):
-                yield from (as_text(value, where) for value in batch[column(batch, cfg, where)])
+                wanted = wanted or columns(batch, cfg, where)
+                for values in zip(*(batch[name] for name in wanted.values())):
+                    yield from chunks(dict(zip(wanted, values)), where)
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else local files cost a web request too
     with dataset_errors(where):
         rows = datasets.load_dataset(path, streaming=True, **how)
-        if rows.column_names:
-            rows = rows.select_columns([column(rows.column_names, cfg, where)])
-        yield from map(texts, single_files(rows))
+        wanted = columns(rows.column_names, cfg, where) if rows.column_names else {}
+        if wanted:
+            rows = rows.select_columns(list(set(wanted.values())))
+        yield from (read(file, wanted) for file in single_files(rows))
 
 
 def single_files(rows: Any) -> Iterator[Any]:

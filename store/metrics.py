@@ -22,6 +22,7 @@ SHOWN = {
     "mfu": "MFU {:.1%}",
     "val_loss": "val_loss {:.4f}",
     "val_loss_all": "val_loss_all {:.4f}",
+    "val_exact_match": "exact match {:.3f}",
 }
 
 

@@ -200,8 +200,8 @@ def test_a_prepared_folder_can_move_and_remembers_its_tokenizer(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    (folder / "nanomask.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (folder / "nanomask.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format 3"):
         sides(folder)
 
 

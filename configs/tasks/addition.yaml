@@ -1,0 +1,19 @@
+# The data of Ewer et al., "ENTP: Encoder-only Next Token Prediction", on a smaller model.
+# Compare with --arms=causal,every_prefix, at task_examples of 1250, 2500 and 5000.
+data: task:addition
+task_size: 3
+task_examples: 2500
+task_val_examples: 1000
+stride: 1
+init: textbook
+n_layer: 3
+n_head: 3
+n_embd: 96
+block_size: 13  # 3 x task_size + 4
+global_batch_size: 64
+micro_batch_size: 64
+max_iters: 800
+muon_lr: 0.01
+weight_decay: 0.1
+eval_interval: 200
+log_interval: 50
