@@ -73,7 +73,6 @@ def train(given: dict[str, Any]) -> None:
     machine = Machine(cfg)
     attention = Attention(cfg, machine)
     data, origin = prepare.load(cfg, start.tokenizer(cfg)), start.describe(cfg)
-    prepare.require_pairs_fit(data, cfg)
     cfg = identity.place(cfg, given, data, origin)
     validation = Validation(data, attention, cfg, machine)
     check(attention, cfg, machine)

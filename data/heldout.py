@@ -8,7 +8,7 @@ from config import Config
 from data.batches import count_tokens
 from data.overlap import trained_spans
 from data.packing import Rows, cut, shuffled, whole_pairs, with_splits
-from data.prepare import Data
+from data.prepare import Data, require_pairs_fit
 from system.errors import UserError
 
 MOST_TRAINED = 0.9  # beyond this share, what is left is only what the search missed
@@ -51,6 +51,7 @@ class HeldOut:
     """Pieces and splits that no seed, mask, batch size or number of ranks can change."""
 
     def __init__(self, data: Data, cfg: Config) -> None:
+        require_pairs_fit(data, cfg)
         self.corpus, self.cfg, rng = data.val, cfg, np.random.default_rng(0)
         pieces = shuffled_pieces(data.val.bounds, cfg, rng, data.val.splits)
         trained = touching(pieces, trained_spans(data, cfg))

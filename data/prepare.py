@@ -21,7 +21,7 @@ from data.shards import SPLITS, Corpus, open_shard
 from data.sources import MANIFEST
 from data.tokenizer import Tokenizer
 from system import cli
-from system.errors import UserError, one_line_errors, say
+from system.errors import UserError, one_line_errors
 from system.files import sync, write_text
 from system.source import digests
 
@@ -84,7 +84,7 @@ def require_pairs_fit(data: Data, cfg: Config) -> None:
     few = max(FEW_PAIRS, FEW_SHARE * sum(map(len, lengths.values())))
     if sum(counts.values()) > few or any(counts[side] == len(n) for side, n in lengths.items()):
         raise UserError(f"{what}; {way_out}")
-    say(f"{what}, and are left out; {way_out}")
+    cache.say_once(f"{what}, and are left out; {way_out}")
 
 
 def tokenizer_of(data: str) -> str | None:

@@ -171,6 +171,8 @@ def test_a_few_long_pairs_are_counted_and_more_are_refused_with_the_size_that_fi
     assert "2 of 102 training pairs are longer than block_size=48" in capsys.readouterr().err
     with pytest.raises(UserError, match="10 of 110 training.*--block_size=58 fits all"):
         run(settings, "many", data=write("a.jsonl", short + long))
+    refused = shell("compare.py", ok=False, **settings | {"data": "a.jsonl", "block_size": 2})
+    assert "--block_size=58 fits all" in refused.stderr
 
 
 def test_prepared_pairs_move_and_only_they_have_a_new_format(monkeypatch):
