@@ -30,17 +30,33 @@ def eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
+def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class Product(torch.autograd.Function):
+    """x @ weight.T by oneDNN, whose call has no gradient. Each gradient is such a product too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return onednn(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), grad = ctx.saved_tensors, grads[0].flatten(0, -2)
+        return onednn(grad, weight.T).view_as(x), onednn(x.flatten(0, -2).T.contiguous(), grad.T).T
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. Large products on a CPU go to oneDNN, which beats torch's default, MKL, on AMD."""
     large = weight.numel() >= 2**18 or x.numel() * weight.shape[0] >= 2**22
-    if not (ONEDNN and eager_cpu(x) and large and autocast_dtype(x) == torch.float32):
+    if not (ONEDNN and large and eager_cpu(x) and autocast_dtype(x) == torch.float32):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    # That call has no gradient. A 1x1 convolution is the same product, and has one.
-    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    y = F.conv2d(image, weight[:, :, None, None], bias)
-    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+        return onednn(x, weight, bias)
+    y = Product.apply(x, weight)
+    return y if bias is None else y + bias
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def test_a_leaking_rule_is_blamed_and_takes_no_step_on_any_kernel(tiny, rule):
         (single_leak(0), r"may show a target.*\(\(k <= q\) \| \(k < P\)\) &"),
         (lambda q, k, k_token: (k <= q) | (k_token == 99999), "may show a target"),
         (lambda q, k: (k <= q) & (torch.rand((q - k).shape) < 1 - 1e-9), "not deterministic"),
-        (lambda q, k: k <= q - (random.random() < 1e-9), "not deterministic"),
+        (lambda q, k: k <= q - int(random.random() < 1e-9), "not deterministic"),
         (lambda q, k, k_token: (k <= q) & (k_token.roll(-1) > 9), "not deterministic"),
         (lambda q, k: k < q, "cannot see itself"),
         (lambda q, k: k <= q and k > 0, "write &"),
