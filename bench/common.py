@@ -49,7 +49,7 @@ def layouts(size: int, mean: float, count: int, rows: int = 1) -> list[Layout]:
         pieces = []
         for row in stream.take(rows):
             gap = size - sum(piece.length for piece in row)
-            pieces += [(piece.length, piece.split) for piece in row] + [(gap, 1)] * bool(gap)
+            pieces += [(piece.length, piece.split) for piece in row] + ([(gap, 1)] if gap else [])
         made.append(Layout.of(*torch.tensor(pieces).T.contiguous(), size))
     return made
 

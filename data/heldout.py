@@ -58,9 +58,10 @@ class HeldOut:
         self.trained_share = np.average(trained, weights=pieces[:, 1])
         if not cfg.lookahead_scoring:  # else the targets are those of version 0.1
             if self.trained_share > MOST_TRAINED:
+                whose = "this run or of init_from" if cfg.init_from else "this run"
                 raise UserError(
                     f"{self.trained_share:.0%} of the validation text, {source(cfg)}, is also in "
-                    f"the training data of this run{' or of init_from' * bool(cfg.init_from)}; "
+                    f"the training data of {whose}; "
                     "take it out of data, or name text that was not trained on with --val_data"
                 )
             pieces = pieces[~trained]

@@ -11,6 +11,7 @@ from masks import MASKS
 from system.errors import UserError
 
 EVERY_PREFIX = "every_prefix"
+NOT_INHERITED = {"suffix_loss": False}  # by a run that starts from another's weights
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Objective:
                 "it needs document_mask=true and suffix_loss=false"
             )
         return cls(reads_prefix=False, suffix_only=False, stride=cfg.stride)
+
+    def ignored_settings(self) -> list[str]:
+        ignored = [] if self.stride else ["stride"]
+        return [*ignored, "suffix_loss"] if self.reads_prefix else ignored
 
     def training_rows(self, rows: list[Row]) -> list[Row]:
         return prefix_at_split(rows) if self.suffix_only else rows

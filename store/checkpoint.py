@@ -20,7 +20,6 @@ from system.errors import UserError, say
 from system.files import replacing
 
 FORMAT = 2
-LATEST, BEST = "checkpoint.safetensors", "best.safetensors"
 
 
 @dataclass

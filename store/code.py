@@ -51,13 +51,7 @@ def refusal(what: str, folder: Path, record: Record | None, command: str) -> Use
     back = (
         f"run the saved copy (python {copy}/{command})" if copy and copy.is_dir() else "undo that"
     )
-    return UserError(f"{what}; {back}, or pass --allow_edits=true to go on with today's code")
-
-
-def require_unedited(folder: Path, record: Record, cfg: Config, edits: list[str]) -> None:
-    if edits and not cfg.allow_edits:
-        what = f"{folder} was made by other code, in {', '.join(edits)}, so choose a new out_dir"
-        raise refusal(what, folder, record, f"train.py {folder}/config.yaml")
+    return UserError(f"{what}: {back}, or pass --allow_edits=true to go on with today's code")
 
 
 def keep_copy(folder: Path, record: Record, cfg: Config, step: int) -> None:

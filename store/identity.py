@@ -15,7 +15,8 @@ from data.heldout import HeldOut
 from data.objective import Objective
 from data.prepare import Data
 from store import code
-from store.record import RUN_FILE, Record, read_record
+from store.metrics import read_metrics
+from store.record import LATEST, RUN_FILE, Record, read_record
 from system import source
 from system.errors import UserError, say
 from system.values import written
@@ -42,10 +43,8 @@ def effective(cfg: Config) -> dict[str, Any]:
     plain = [not m.asks("progress") and facts.band(m, 1.0) == cfg.block_size for m in masks]
     others = [mask for mask, is_causal in zip(masks, plain) if not is_causal]
     asked, muon = {key for mask in others for key in mask.fixed}, cfg.optimizer == "muon"
-    matters = {key: key in asked for key in cfg.of_rules} | {
+    matters = {key: key in asked for key in (*cfg.of_rules, *objective.ignored_settings())} | {
         "window": bool(asked & {"W", "window"}),
-        "stride": bool(objective.stride) or "stride" in asked,
-        "suffix_loss": not objective.reads_prefix,
         "init": not cfg.init_from and cfg.can_start_with_induction,
         "muon_lr": muon,
         "muon_momentum": muon,
@@ -82,6 +81,25 @@ def edits(record: Record, now: dict[str, Any], cfg: Config) -> list[str]:
     files = code.edited_since(record, cfg)
     same_rules = now["mask_rules"].startswith(record.experiment["mask_rules"])
     return files if same_rules or any("masks.py" in f for f in files) else [*files, "masks.py"]
+
+
+def record_to_continue(cfg: Config, now: dict[str, Any]) -> Record | None:
+    """That of out_dir, if its run has taken a step. Refuses another experiment, or other code."""
+    folder = Path(cfg.out_dir)
+    if not (folder / RUN_FILE).exists() or not ((folder / LATEST).exists() or read_metrics(folder)):
+        return None
+    record = read_record(folder)
+    found = differences(record, now)
+    if record.experiment["max_iters"] < cfg.max_iters:
+        del found["max_iters"]
+        record.experiment["extended_from"].append(record.experiment["max_iters"])
+    if found:
+        what = "; ".join(found.values())
+        raise UserError(f"{folder} holds another experiment ({what}); choose another out_dir")
+    if (files := edits(record, now, cfg)) and not cfg.allow_edits:
+        what = f"{folder} was made by other code, in {', '.join(files)}, and is not continued"
+        raise code.refusal(what, folder, record, f"train.py {folder}/config.yaml")
+    return record
 
 
 def adopted(record: Record, cfg: Config, given: Collection[str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from system.files import write_text
 from system.values import stored
 
 RUN_FILE, FORMAT = "run.json", 2
+LATEST, BEST = "checkpoint.safetensors", "best.safetensors"
 
 
 @dataclass

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from config import EXPERIMENT, Config
 from model import GPT
 from store import checkpoint, code, identity
-from store.checkpoint import BEST, LATEST, Checkpoint, Tally
-from store.metrics import METRICS, Log, read_metrics, require_wandb_login
-from store.record import RUN_FILE, Record, read_record
+from store.checkpoint import Checkpoint, Tally
+from store.metrics import METRICS, Log, require_wandb_login
+from store.record import BEST, LATEST, RUN_FILE, Record, read_record
 from system import engine
 from system.errors import UserError, say
 from system.files import write_text
@@ -58,32 +58,16 @@ class RunFolder:
 
     def take_over_record(self) -> None:
         """Goes on from the folder's record, if that is of this experiment and this code."""
-        if not (self.path / RUN_FILE).exists():
-            if any(
-                (self.path / name).exists() for name in (CONFIG, METRICS, LATEST, BEST, "source")
-            ):
-                raise UserError(
-                    f"{self.path} has files that a run would replace; use another out_dir"
-                )
+        ours = (self.path / name for name in (CONFIG, METRICS, LATEST, BEST, "source"))
+        if not (self.path / RUN_FILE).exists() and any(path.exists() for path in ours):
+            raise UserError(f"{self.path} has files that a run would replace; use another out_dir")
+        now, start = self.record.experiment, self.record.start
+        if not (record := identity.record_to_continue(self.cfg, now)):
             return
-        has_weights = (self.path / LATEST).exists()
-        if not has_weights and not read_metrics(self.path):
-            return  # it never took a step
-        record, now, start = read_record(self.path), self.record.experiment, self.record.start
-        differences = identity.differences(record, now)
-        if record.experiment["max_iters"] < self.cfg.max_iters:
-            del differences["max_iters"]
-            record.experiment["extended_from"].append(record.experiment["max_iters"])
-        if differences:
-            raise UserError(
-                f"{self.path} holds another experiment ({'; '.join(differences.values())}); "
-                "choose another out_dir"
-            )
         if edits := identity.edits(record, now, self.cfg):
-            code.require_unedited(self.path, record, self.cfg, edits)
             say(f"{self.path} was made by other code, in {', '.join(edits)}: allowed")
             self.note_allowed(edits)
-        if not has_weights:
+        if not (self.path / LATEST).exists():
             return  # all of it is worked out again
         if not record.code:
             say(f"{self.path} is of format 1, which cannot tell if the code was edited since")

@@ -7,9 +7,11 @@ from typing import Any
 
 from attention.rule import settings_in_use
 from config import EXPERIMENT, Config, keys
+from data.objective import NOT_INHERITED
 from data.prepare import tokenizer_of
 from store import gpt2
-from store.checkpoint import LATEST, Checkpoint
+from store.checkpoint import Checkpoint
+from store.record import LATEST
 from store.start import Start, exists
 from system.errors import UserError
 
@@ -68,7 +70,7 @@ def brought_by(start: Start, given: dict[str, Any]) -> dict[str, Any]:
 
 def adapted(run: Config, data: str | None) -> dict[str, Any]:
     """A run's settings as the defaults of one that starts from it."""
-    settings = run.group(*EXPERIMENT) | {"suffix_loss": False, "lookahead_scoring": False}
+    settings = run.group(*EXPERIMENT) | NOT_INHERITED | {"lookahead_scoring": False}
     settings |= {"tokenizer": run.tokenizer, "micro_batch_size": run.micro_batch_size}
     if data is None or Path(data).name == Path(run.data).name:
         settings |= run.group("data")  # split another way, it would validate on trained text

@@ -14,7 +14,8 @@ from data.prepare import Data
 from data.tokenizer import Tokenizer
 from model import GPT
 from store import gpt2
-from store.checkpoint import LATEST, Checkpoint, load_weights
+from store.checkpoint import Checkpoint, load_weights
+from store.record import LATEST
 from system.errors import UserError
 from system.machine import seed_everything
 

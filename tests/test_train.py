@@ -195,7 +195,8 @@ def test_naming_a_runs_data_again_keeps_its_split_and_val_data_needs_no_other(ti
     again = lines(run(scoring, "again", data="./mine.jsonl"))[0]
     assert again["val_loss_all"] == pytest.approx(trained["val_loss_all"])
     Path("mine.jsonl").unlink()
-    assert lines(run(scoring, "other", val_data=tiny["data"]))[0]["val_loss_all"] < math.log(257)
+    Path("new.txt").write_text("a dog sat on the cat and ran, " * 3)
+    assert lines(run(scoring, "other", val_data="new.txt"))[0]["val_loss_all"] < math.log(257)
 
 
 def test_a_tilde_is_the_home_folder():

@@ -11,7 +11,8 @@ from folders import results
 from helpers import ROOT, assert_same_run, edited_copy, lines, run, shell
 from scipy import stats
 
-from compare import PARSER, compare, read_arms
+from compare import PARSER, compare
+from report.plans import read_arms
 from store import checkpoint
 from system.errors import UserError
 
