@@ -1,10 +1,13 @@
 """Hand edits to a copy of the source do what their author expects."""
 
 import math
+import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, edited_copy, lines, run, shell, tensors, write_shards
+from helpers import ROOT, assert_same_run, edited_copy, lines, run, shell, tensors, write_shards
 
 SOFT_CAP = (
     "model.py",
@@ -70,3 +73,35 @@ def test_a_stock_linear_layer_keeps_its_start_and_is_the_same_for_any_number_of_
     assert_same_run("one", "two", tolerance=1e-3)
     weight = tensors("one")["model.blocks.0.mlp.mine.weight"]
     assert 0 < (weight - torch.eye(32)).abs().max() < 1e-3
+
+
+def recipes():
+    """Each section of docs/editing.md that has a diff: its edits, and its command's flags."""
+    text = (ROOT / "docs" / "editing.md").read_text()
+    pattern = r"## (.*)\n\n```diff\n([^`]*)```\n\n    python train.py(.*)"
+    for title, diff, flags in re.findall(pattern, text):
+        edits = []
+        for hunk in diff.split("--- ")[1:]:
+            file, *rows = hunk.splitlines(keepends=True)
+            old, new = ("".join(row[1:] for row in rows if row[0] != sign) for sign in "+-")
+            edits.append((file.strip(), old, new))
+        yield pytest.param(edits, flags.split(), id=title)
+
+
+def test_the_guide_has_its_six_recipes():
+    assert len(list(recipes())) == 6
+
+
+@pytest.mark.parametrize(("edits", "flags"), list(recipes()))
+def test_each_recipe_in_the_guide_trains_changes_the_result_and_samples(tiny, edits, flags):
+    genes = ("".join(random.Random(i).choices("ACGT", k=30)) for i in range(60))
+    Path("genes.fasta").write_text("".join(f">gene\n{g[:20]}\n{g[20:]}\n" for g in genes))
+    if "--data=genes.fasta" in flags:
+        tiny = tiny | {"data": "genes.fasta"}
+    source = edited_copy(*edits)
+    shell(source / "train.py", *flags, out_dir="edited", **tiny)
+    shell(source / "sample.py", init_from="edited", max_new_tokens=9)
+    first, *_, last = lines("edited")
+    assert last["train_loss"] < first["train_loss"]
+    unedited = tiny | ({"mask": "window"} if "--mask=strided" in flags else {})
+    assert abs(last["val_loss"] - lines(run(unedited, "plain"))[-1]["val_loss"]) > 1e-5
