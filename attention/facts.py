@@ -25,9 +25,14 @@ def layer_masks(cfg: Config) -> list[Mask]:
 
 def in_piece(mask: Mask, q: Tensor, k: Tensor, progress: float, P: int = 1) -> Tensor:
     """(heads, queries, keys), for a rule that reads no tokens."""
-    h = torch.arange(mask.heads, dtype=torch.int32)[:, None, None]
-    given = {"P": torch.tensor(P).int(), "progress": torch.tensor(progress, dtype=torch.float32)}
-    return mask.allows(q[:, None], k, h=h, **given).expand(mask.heads, len(q), len(k))
+    given = scalars(mask.heads, P, progress)
+    return mask.allows(q[:, None], k, **given).expand(mask.heads, len(q), len(k))
+
+
+@lru_cache(8)
+def scalars(heads: int, P: int, progress: float) -> dict[str, Tensor]:
+    given = {"h": span(0, heads)[:, None, None], "P": torch.tensor(P, dtype=torch.int32)}
+    return given | {"progress": torch.tensor(progress, dtype=torch.float32)}
 
 
 def span(lo: int, hi: int) -> Tensor:
@@ -37,6 +42,16 @@ def span(lo: int, hi: int) -> Tensor:
 def first_key(mask: Mask, hi: int) -> int:
     """The earliest key in the row of a query below `hi`: without the wall, before its piece."""
     return 0 if mask.document_mask else hi - mask.size - TILE
+
+
+def in_band(q: Tensor, k: Tensor, n: int) -> Tensor:
+    return (k <= q[:, None]) & (k > q[:, None] - n)
+
+
+@lru_cache(16)
+def band_tile(n: int) -> np.ndarray:
+    """(1, 1, queries, keys): any TILE queries of a band, with the n - 1 keys before them."""
+    return in_band(span(0, TILE), span(1 - n, TILE), n).numpy()[None, None]
 
 
 def band(mask: Mask, progress: float) -> int | None:
@@ -60,20 +75,20 @@ def band_at(mask: Mask, progress: float) -> int | None:
         return n
     for q in span(0, T).split(TILE):  # the rule's form does not tell, so try every pair
         k = span(first_key(mask, int(q[-1]) + 1), int(q[-1]) + 1)
-        distance = q[:, None] - k
-        differs = in_piece(mask, q, k, progress) != ((distance >= 0) & (distance < n))
-        if (differs & (distance < T)).any():
+        differs = in_piece(mask, q, k, progress) != in_band(q, k, n)
+        if (differs & in_band(q, k, T)).any():
             return None
     return n
 
 
-def hidden(mask: Mask, lo: int, progress: float) -> tuple[int, int]:
-    """Keys a to b, which none of the TILE queries from `lo` on can see in any batch."""
+def candidates(mask: Mask, lo: int, keys: np.ndarray, progress: float) -> np.ndarray:
+    """The keys, less a run that none of the TILE queries from `lo` on can see in any batch."""
     if n := band(mask, progress):
-        return -mask.size, lo - n + 1
-    if mask.asks("P", "progress") or mask.reads_tokens:
-        return -mask.size, -mask.size
-    return widest_gap(mask, lo)
+        return keys[keys > lo - n]
+    if lo < 8 * TILE or mask.asks("P", "progress") or mask.reads_tokens:
+        return keys
+    a, b = widest_gap(mask, lo)
+    return keys[(keys < a) | (keys >= b)]
 
 
 @cache
@@ -84,12 +99,6 @@ def widest_gap(mask: Mask, lo: int) -> tuple[int, int]:
     seen = np.concatenate([[int(k[0]) - 1], seen])
     i = np.diff(seen).argmax()
     return int(seen[i]) + 1, int(seen[i + 1])
-
-
-def without(keys: Tensor, a: int, b: int) -> Tensor:
-    """Of a span of keys, those that are not from a to b."""
-    first = int(keys[0])
-    return torch.cat([keys[: max(0, a - first)], keys[max(0, a - first, b - first) :]])
 
 
 def fingerprint(cfg: Config) -> str:

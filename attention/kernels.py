@@ -91,7 +91,7 @@ def plan_flex(mask: Mask, layout: Layout, device: torch.device) -> Attend:
     on_device = Layout(*(send(column, device) for column in layout))
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return mask.sees(on_device, row, head, query, key, query)
+        return mask.sees(on_device, row, head, query, key)
 
     B, T = layout.position.shape
     blocks = create_block_mask(mask_mod, B, mask.heads, T, T, device=device)

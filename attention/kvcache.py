@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,8 +24,9 @@ def last_readers(mask: Mask, prefix: int, size: int, progress: float) -> Tensor:
     last = torch.full((size,), size if mask.reads_tokens else -1, dtype=torch.int32)
     for lo in reversed(range(0, size, TILE)):
         q = facts.span(lo, min(lo + TILE, size))
-        k = facts.without(facts.span(0, lo + len(q)), *facts.hidden(mask, lo, progress))
-        if len(k := k[last[k] < 0]):
+        unread = np.flatnonzero(last.numpy()[: lo + len(q)] < 0)
+        if len(unread):
+            k = torch.from_numpy(facts.candidates(mask, lo, unread, progress)).int()
             seen = facts.in_piece(mask, q, k, progress, prefix).any(0)
             last[k] = torch.where(seen, q[:, None], -1).amax(0)
     return last
@@ -82,11 +84,12 @@ class Decoder:
         self.distinct, self.slots = list(slots.values()), [slots[mask] for mask in masks]
         self.cache: dict[int, list[Tensor]] = {}  # for each layer, k and v: (B, heads, slots, D)
         self.text = F.pad(context, (0, size - T))
+        self.reads_tokens = any(mask.reads_tokens for mask in masks)
         self.tokens, self.position = context[:, -1:].clone(), torch.tensor([T], device=device)
         self.graph: torch.cuda.CUDAGraph | None = None
 
         # One plan serves all rows, unless it follows their tokens.
-        rows = context if any(mask.reads_tokens for mask in masks) else context[:1]
+        rows = context if self.reads_tokens else context[:1]
         layout = Layout.of(torch.full((len(rows),), T), torch.full((len(rows),), prefix), T)
         layout = layout.holding(rows).at(progress)
         plans = {mask: plan_tiled(mask, layout, device) for mask in slots}
@@ -120,7 +123,8 @@ class Decoder:
         self.graph.replay()
 
     def step(self, in_use: int) -> None:
-        self.text.index_copy_(1, self.position, self.tokens)
+        if self.reads_tokens:
+            self.text.index_copy_(1, self.position, self.tokens)
         for slots in self.distinct:
             slots.advance(self.position, self.text, in_use)
         attends = [partial(self.attend, layer) for layer in range(len(self.masks))]

@@ -16,7 +16,7 @@ def keys_per_query(mask: Mask, layout: Layout, real: Tensor) -> float:
     """The mean number of keys that a query sees, over the heads and a sample of `real` tokens."""
     row, query = real.nonzero()[:: max(1, int(real.sum()) // 509)].T[:, :, None]
     h, keys = torch.arange(mask.heads)[:, None, None], torch.arange(real.shape[1])
-    visible = mask.sees(layout, row, h, query, keys, query)
+    visible = mask.sees(layout, row, h, query, keys)
     return float(visible.expand(mask.heads, len(row), -1).sum() / (mask.heads * len(row)))
 
 

@@ -71,6 +71,7 @@ class Mask:
         self.varying = [name for name in asked if name in VARYING]
         self.fixed = {name: known[name] for name in asked if name not in VARYING}
         self.heads = cfg.n_head if self.asks("h") else 1  # that may differ
+        self.reads_tokens = self.asks("q_token", "k_token")
         self.key = self.name, self.rule, repr(self.fixed), self.heads, self.size, self.document_mask
 
     def __eq__(self, other: object) -> bool:
@@ -82,10 +83,6 @@ class Mask:
     def asks(self, *names: str) -> bool:
         return any(name in self.varying for name in names)
 
-    @property
-    def reads_tokens(self) -> bool:
-        return self.asks("q_token", "k_token")
-
     def says(self, **given: Any) -> Tensor:
         """The rule as it is written."""
         return self.rule(**self.fixed, **{name: given[name] for name in self.varying})
@@ -95,31 +92,23 @@ class Mask:
         last = torch.maximum(q, given["P"] - 1) if self.asks("P") else q
         return self.says(q=q, k=k, **given) & (k <= last)
 
-    def sees(
-        self, layout: Layout, row: Tensor, h: Tensor, query: Tensor, key: Tensor, of: Tensor
-    ) -> Tensor:
-        """The rule inside the document mask. The last three index a row: `of` the query's piece."""
-        start = of - layout.position[row, of]
+    def sees(self, layout: Layout, row: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """The rule on a packed batch, inside the document mask. `query` and `key` index a row."""
+        q = layout.position[row, query]
+        k = key - (query - q)
         given = {"h": h, "progress": layout.progress}
         if self.asks("P"):
-            given["P"] = layout.prefix[row, of]
+            given["P"] = layout.prefix[row, query]
         if self.reads_tokens:
             given |= {"q_token": layout.token[row, query], "k_token": layout.token[row, key]}
-        k = key - start
-        visible = self.allows(query - start, k, **given)
-        return (
-            visible & ((k >= 0) & (k < layout.length[row, of])) if self.document_mask else visible
-        )
+        visible = self.allows(q, k, **given)
+        # Any key beyond the piece's end is beyond q and P too, and so is hidden already.
+        return visible & (k >= 0) if self.document_mask else visible
 
-    def grid(
-        self, layout: Layout, rows: Tensor, queries: Tensor, keys: Tensor, one_piece: bool = False
-    ) -> Tensor:
-        """(rows, heads, queries, keys). It is quicker when told that the queries share a piece."""
+    def grid(self, layout: Layout, rows: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        """(rows, heads, queries, keys)"""
         h = torch.arange(self.heads, dtype=torch.int32, device=keys.device)[:, None, None]
-        of = queries[:1] if one_piece else queries
-        visible = self.sees(
-            layout, rows[:, None, None, None], h, queries[:, None], keys, of[:, None]
-        )
+        visible = self.sees(layout, rows[:, None, None, None], h, queries[:, None], keys)
         return visible.expand(len(rows), self.heads, len(queries), len(keys))
 
     def dense(self, layout: Layout) -> Tensor:

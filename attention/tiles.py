@@ -31,7 +31,7 @@ class Strip(NamedTuple):
     heads: slice
     keys: slice | list[int]
     start: int  # the first query
-    visible: Tensor  # (rows, 1, queries, keys)
+    visible: np.ndarray  # (rows, 1, queries, keys)
 
 
 def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
@@ -42,7 +42,8 @@ def plan(mask: Mask, layout: Layout, device: torch.device) -> list[Tile]:
         # Neighbours with the same keys, as in a prefix, run faster as one tall tile.
         for (heads, keys), group in groupby(strips(mask, layout, rows), lambda strip: strip[:2]):
             _, _, starts, grids = zip(*group)
-            bias = send(torch.where(torch.cat(grids, 2), 0.0, -torch.inf), device)
+            visible = torch.from_numpy(np.concatenate(grids, 2))
+            bias = send(torch.where(visible, 0.0, -torch.inf), device)
             queries = slice(starts[0], starts[0] + bias.shape[2])
             index = keys if isinstance(keys, slice) else send(torch.tensor(keys), device)
             tiles.append(Tile((rows, heads, queries), (rows, heads, index), bias))
@@ -54,26 +55,32 @@ def strips(mask: Mask, layout: Layout, rows: slice) -> Iterator[Strip]:
     B, T = layout.position.shape
     row, index, progress = torch.arange(B)[rows], facts.span(0, T), float(layout.progress)
     starts = (index - layout.position[rows]).numpy()
-    first, prefix_end = starts.min(0), (starts + layout.prefix[rows].numpy()).max(0)
+    prefixes = layout.prefix[rows].numpy()
+    first, prefix_end = starts.min(0), (starts + prefixes).max(0)
     width = facts.band(mask, progress)
     for lo, hi in spans(first):
         start = int(first[lo])
         left = max(start if mask.document_mask else 0, lo - (width or T) + 1)
-        keys = index[left : max(hi, int(prefix_end[hi - 1]))]  # any later one is a target
-        one_piece = len(row) == 1 and first[hi - 1] == start
-        if one_piece and not width and (lo - start) % TILE == 0:
-            a, b = facts.hidden(mask, lo - start, progress)
-            keys = facts.without(keys, start + a, start + b)
-        visible = mask.grid(layout, row, index[lo:hi], keys, one_piece)
-        by_head = visible.numpy().swapaxes(0, 1)
-        edges = [h for h in range(1, mask.heads) if not np.array_equal(by_head[h], by_head[h - 1])]
+        keys = np.arange(left, max(hi, prefix_end[hi - 1]), dtype=np.int32)  # the rest are targets
+        if len(starts) > 1 or first[hi - 1] != start or mask.reads_tokens:
+            visible = mask.grid(layout, row, index[lo:hi], torch.from_numpy(keys)).numpy()
+        elif width:  # from here on the queries share a piece, and the rule alone decides
+            keys = keys[: hi - left]
+            visible = facts.band_tile(width)[..., : hi - lo, width - 1 - (lo - left) :][
+                ..., : len(keys)
+            ]
+        else:
+            keys = start + facts.candidates(mask, lo - start, keys - start, progress)
+            q, k = index[lo - start : hi - start], torch.from_numpy(keys - start)
+            visible = facts.in_piece(mask, q, k, progress, int(prefixes[0, lo])).numpy()[None]
+        by_head = visible.swapaxes(0, 1)
+        edges = [h for h in range(1, len(by_head)) if (by_head[h] != by_head[h - 1]).any()]
         for h, end in pairwise([0, *edges, mask.heads]):
-            heads = slice(h, end) if edges else slice(None)
-            yield trimmed(heads, keys.numpy(), lo, visible[:, h : h + 1])
+            yield trimmed(slice(h, end) if edges else slice(None), keys, lo, visible[:, h : h + 1])
 
 
-def trimmed(heads: slice, keys: np.ndarray, lo: int, visible: Tensor) -> Strip:
-    seen = np.flatnonzero(visible.numpy().any((0, 1, 2)))
+def trimmed(heads: slice, keys: np.ndarray, lo: int, visible: np.ndarray) -> Strip:
+    seen = np.flatnonzero(visible.any((0, 1, 2)))
     a, b = int(seen[0]), int(seen[-1])
     if keys[b] - keys[a] == b - a and b - a < len(seen) + TILE:
         return Strip(heads, slice(int(keys[a]), int(keys[b]) + 1), lo, visible[..., a : b + 1])

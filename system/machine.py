@@ -8,7 +8,7 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 import numpy as np
@@ -49,7 +49,7 @@ class Machine:
         mode = "compiled" if self.compile else "eager"
         return f"{self.world_size} x {name}, {self.dtype_name}, {mode}"
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager:
         return autocast(self.device, self.dtype)
 
     def catch_signals(self) -> None:
@@ -89,10 +89,11 @@ class Machine:
             dist.destroy_process_group()
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    enabled = dtype != torch.float32
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    if dtype == torch.float32:
+        return nullcontext()
     # The cache of cast weights saves nothing within one pass, and a CUDA graph cannot hold it.
-    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def seed_everything(*numbers: int) -> None:

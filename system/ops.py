@@ -51,7 +51,7 @@ class Product(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. Large products on a CPU go to oneDNN, which beats torch's default, MKL, on AMD."""
     large = weight.numel() >= 2**18 or x.numel() * weight.shape[0] >= 2**22
-    if not (ONEDNN and large and eager_cpu(x) and autocast_dtype(x) == torch.float32):
+    if not (large and ONEDNN and eager_cpu(x) and autocast_dtype(x) == torch.float32):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return onednn(x, weight, bias)

@@ -137,7 +137,7 @@ def test_the_start_up_check_stops_a_kernel_that_sees_one_key_too_many(window):
 
 
 def test_the_start_up_check_stops_a_leak_that_kernel_and_reference_share(monkeypatch):
-    def no_wall(self, layout, row, h, query, key, of):
+    def no_wall(self, layout, row, h, query, key):
         return (key <= query) & (layout.position[row, query] >= 0)
 
     monkeypatch.setattr(Mask, "sees", no_wall)
@@ -150,3 +150,17 @@ def test_masks_are_drawn(tmp_path):
     window = out.split("\nwindow\n")[1].splitlines()
     assert window[6].replace(" ", "") == "...####" + "." * 17
     assert (tmp_path / "masks.png").stat().st_size > 5000
+
+
+@pytest.mark.parametrize("document_mask", [True, False])
+@pytest.mark.parametrize("name", ["sinks", "chunked", "half_heads", "window"])
+def test_tiles_far_into_a_piece_hold_the_dense_mask(name, document_mask):
+    """There a rule's gaps are learned once, and used again for the second piece."""
+    mask, layout = (
+        mask_of(name, 200, document_mask, block_size=3000),
+        layout_of([[(1411, 1), (1589, 1)]]),
+    )
+    seen = torch.zeros(1, mask.heads, 3000, 3000, dtype=torch.bool)
+    for tile in tiles.plan(mask, layout, CPU):
+        seen[(*tile.queries, tile.keys[2])] = tile.bias == 0
+    assert torch.equal(seen, mask.dense(layout))
