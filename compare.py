@@ -59,7 +59,7 @@ def predated(out_dir: Path, shared: Settings, cfg: Config) -> Settings:
     return kept
 
 
-def check(runs: dict[str, list[Settings]]) -> None:
+def check(runs: dict[str, list[Settings]], swept: set[str]) -> None:
     """So that a mistake in the last arm shows before the first is trained."""
     earlier: dict[str, tuple[Config, Settings]] = {}
     for name, seeds in runs.items():
@@ -75,17 +75,28 @@ def check(runs: dict[str, list[Settings]]) -> None:
                 "before you raise max_iters, or choose a new out_dir"
             )
         for other, (theirs, their_experiment) in earlier.items():
-            if distinction(cfg) == distinction(theirs):
+            same_data = experiment["data_content"] == their_experiment["data_content"]
+            same_targets = (
+                experiment["validation_targets"] == their_experiment["validation_targets"]
+            )
+            ends_a_sweep = (name in swept) != (other in swept)  # as a window may, at the whole row
+            if (
+                same_data
+                and same_targets
+                and distinction(cfg) == distinction(theirs)
+                and not ends_a_sweep
+            ):
                 raise UserError(
                     f"the arms {other} and {name} are the same, or differ only in settings that "
                     "have no effect on them; drop one"
                 )
-            if experiment["validation_targets"] != their_experiment["validation_targets"]:
+            if not same_targets:
                 keys = [k for k, v in cfg.stored().items() if theirs.stored().get(k) != v]
                 changed = ", ".join(key for key in keys if key != "out_dir")
                 raise UserError(
                     f"the arm {name} changes {changed}, and with that the targets that are scored; "
-                    "all arms need the same validation data, tokenizer, block_size and eval_tokens"
+                    "all arms need the same tokenizer, block_size and eval_tokens, and validation "
+                    "text that is in the training data of none"
                 )
         earlier[name] = cfg, experiment
 
@@ -128,7 +139,7 @@ def run_all(plans: list[Plan], shared: Settings, out_dir: Path) -> list[Arm]:
     cfg, _ = resolved(plans[0].runs(shared, out_dir)[0])
     shared = {"wandb_group": out_dir.name} | predated(out_dir, shared, cfg) | shared
     runs = {plan.name: plan.runs(shared, out_dir) for plan in plans}
-    check(runs)
+    check(runs, {plan.name for plan in plans if plan.swept})
     for i in range(max(map(len, runs.values()))):
         for name in (name for name in runs if i < len(runs[name])):
             say(f"\n== {name}, seed {runs[name][i]['seed']} ==")

@@ -30,6 +30,7 @@ class Config:
     text_column: str = DATA("text", "the column or field that holds the text")
     prompt_column: str = DATA("", "the column of prompts, if it is not named prompt")
     completion_column: str = DATA("", "the column of answers, if it is not named completion")
+    messages_column: str = DATA("", "the column that holds a chat, if not `messages`")
     encoding: str = DATA("utf-8", "the character encoding of text, CSV and JSON files")
     delimiter: str = DATA("", "the CSV separator; by default it is read from the header")
     skip_rows: int = DATA(0, "lines above a CSV file's header")

@@ -26,6 +26,7 @@ from system.errors import UserError, one_line_errors
 from system.files import replacing, write_text
 
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # config.json and the weights
+NO_EXPORT = "transformers cannot run the edited model, so use sample.py"
 QWEN3_SWITCHES = {
     "rope": True,
     "norm": "rms",
@@ -58,7 +59,7 @@ def to_qwen3(model: GPT, windows: list[int | None]) -> Converted:
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "hidden_size": cfg.n_embd,
-        "intermediate_size": 4 * cfg.n_embd,
+        "intermediate_size": len(ours["blocks.0.mlp.up.weight"]),
         "num_hidden_layers": cfg.n_layer,
         "num_attention_heads": cfg.n_head,
         "num_key_value_heads": cfg.kv_heads,
@@ -119,12 +120,12 @@ def prove(model: GPT, folder: Path, windows: list[int | None], progress: float) 
     layout = Layout.of(torch.tensor([size]), torch.tensor([1]), size).at(progress)
     attends = [plan_tiled(mask, layout, torch.device("cpu")) for mask in layer_masks(cfg)]
     ours = model.logits(model.states(tokens, layout.position, attends)[:, -128:])
-    theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens, logits_to_keep=128).logits
+    try:
+        theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens, logits_to_keep=128).logits
+    except RuntimeError as error:
+        raise UserError(f"transformers cannot load these weights ({error}); {NO_EXPORT}") from None
     if off := deviation(theirs, ours):
-        raise UserError(
-            f"transformers' logits for this export are up to {off:.2g} from ours, so none was "
-            "written: model.py computes what its architectures do not; use sample.py"
-        )
+        raise UserError(f"transformers' logits are up to {off:.2g} from ours; {NO_EXPORT}")
 
 
 def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
@@ -140,7 +141,10 @@ def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
         raise UserError(f"{out_dir} already holds a model; remove it or choose another out_dir")
     model, tokenizer = start.model(cfg, copy=False).eval(), start.tokenizer(cfg)
     windows = layer_windows(cfg, start.progress)
-    config, weights = convert(model, windows)
+    try:
+        config, weights = convert(model, windows)
+    except KeyError as error:
+        raise UserError(f"model.py no longer has the weight {error}; {NO_EXPORT}") from None
     config |= {"vocab_size": tokenizer.vocab_size, "dtype": "float32"}
     config |= {"bos_token_id": tokenizer.eot, "eos_token_id": tokenizer.eot}
 

@@ -58,9 +58,7 @@ def update(
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * rate_factor(cfg, step)
     scaler.unscale_(optimizer)
-    grad_norm = nn.utils.clip_grad_norm_(
-        model.parameters(), cfg.grad_clip or math.inf, foreach=True
-    )
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
     scaler.step(optimizer)  # the scaler acts only in float16, where it skips a step that overflowed
     scaler.update()
     model.zero_grad()

@@ -47,7 +47,8 @@ def narrow_model(attention: Attention, cfg: Config) -> GPT:
         replace(cfg, n_layer=max(2, len(set(attention.masks))), mask="causal", window=1), VOCABULARY
     )
     for weight in model.parameters():
-        weight.normal_(mean=float(weight.ndim == 1), std=weight.shape[-1] ** -0.5)
+        if weight.ndim:
+            weight.normal_(mean=float(weight.ndim == 1), std=weight.shape[-1] ** -0.5)
     return model.eval()
 
 

@@ -52,17 +52,18 @@ class Slots:
         held = torch.full((int(slot_of.max()) + 1,), -1)
         held.scatter_reduce_(0, slot_of[:filled], torch.arange(filled), "amax")
         self.mask, self.slot_of, self.held = mask, slot_of.to(device), held.to(device)
-        given = {"P": torch.tensor(prefix), "progress": torch.tensor(progress, dtype=torch.float32)}
-        given["h"] = torch.arange(mask.heads).view(1, -1, 1, 1)
+        given = facts.scalars(mask.heads, prefix, progress)
         self.given = {name: value.to(device) for name, value in given.items()}
 
     def advance(self, position: Tensor, text: Tensor, in_use: int) -> None:
         self.slot = self.slot_of[position]
         held = self.held.index_copy_(0, self.slot, position)[:in_use]
         if self.mask.reads_tokens:
-            text = text[:, None, None]
+            text = text[:, None, None].int()
             self.given |= {"q_token": text[..., position], "k_token": text[..., held]}
-        self.visible = self.mask.allows(position[:, None], held, **self.given) & (held >= 0)
+        # In 32 bits, as in training, where a hash of q and k wraps around.
+        visible = self.mask.allows(position.int(), held.int(), **self.given) & (held >= 0)
+        self.visible = visible.view(-1, self.mask.heads, 1, len(held))
 
 
 class Decoder:

@@ -46,12 +46,12 @@ def thumbnail(cfg: Config, size: int) -> tuple[np.ndarray, np.ndarray]:
 def draw(picture: str | None) -> None:
     layout, index = example([12, 5, 7], [6, 2, 4], progress=0.3), torch.arange(24).int()
     grids = {
-        name: shade(Config(mask=name, window=4, block_size=24, n_layer=2, n_head=2), layout, index)
+        name: shade(Config(mask=name, window=4, block_size=24, n_layer=2, n_head=4), layout, index)
         for name, rule in MASKS.items()
         if name == rule.__name__
     }
     print("Three packed documents, with W = 4, P = 6, 2, 4 and progress = 0.3. Queries run down,")
-    print("keys across, and + is for some of two layers and two heads. Token 6 is a newline.")
+    print("keys across, and + is for some of two layers and four heads. Token 6 is a newline.")
     for name, grid in grids.items():
         print(f"\n{name}")
         for row in grid.tolist():

@@ -50,10 +50,12 @@ def evaluate(mask: Mask, points: Points) -> Tensor:
             raise TypeError(f"it gives {visible.dtype}, not truth values")
         return visible
     except Exception as error:
-        raise UserError(
-            f"`{mask.name}` in masks.py failed ({error}); q, k, P, h and the tokens are tensors, "
-            "so write &, | and ~ for and, or and not"
-        ) from None
+        hint = (
+            "; on tensors, write &, | and ~ for and, or and not"
+            if "ambiguous" in str(error)
+            else ""
+        )
+        raise UserError(f"`{mask.name}` in masks.py failed ({error}){hint}") from None
 
 
 def require_none(mask: Mask, points: Points, wrong: Tensor, problem: str, way_out: str) -> None:
@@ -108,7 +110,8 @@ def prove(mask: Mask, steps: int) -> None:
         causal = "((k <= q) | (k < P))" if mask.asks("P") else "(k <= q)"
         raise UserError(
             f"`{mask.name}` in masks.py may show a target: its form does not rule that out, and "
-            f"there are too many cases to try; write it as {causal} & (...)"
+            f"there are too many cases to try; write it as {causal} & (...), "
+            "of operators and torch functions that change nothing in place"
         )
     for points in every_later_key(mask):
         require_hidden_targets(mask, points)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import SETTINGS, Config, Setting
+from config import EXPERIMENT, SETTINGS, Config, Setting
 from data.layout import Layout
 from masks import MASKS
 from system import values
@@ -20,7 +20,7 @@ def settings_of(name: str) -> dict[str, Setting]:
     """A rule's own settings: its arguments that have a default."""
     found = {}
     for arg in inspect.signature(MASKS[name]).parameters.values():
-        if arg.default is not arg.empty and arg.name not in VARYING + FIXED:
+        if arg.default is not arg.empty and arg.name not in VARYING:
             untyped = arg.annotation in (arg.empty, Tensor) or isinstance(arg.annotation, str)
             kind = values.kind_of(arg.default) if untyped else arg.annotation
             found[arg.name] = Setting(
@@ -30,7 +30,12 @@ def settings_of(name: str) -> dict[str, Setting]:
 
 
 def all_settings() -> dict[str, Setting]:
-    return {key: s for name in MASKS for key, s in settings_of(name).items()} | SETTINGS
+    found: dict[str, Setting] = {}
+    for name in MASKS:
+        for key, s in settings_of(name).items():
+            # Where rules give one name several types, it stays text until the rule is known.
+            found[key] = s if found.get(key, s).type == s.type else s._replace(type=str)
+    return {key: s for key, s in found.items() if key not in FIXED} | SETTINGS
 
 
 def settings_in_use(cfg: Config) -> dict[str, Any]:
@@ -40,10 +45,10 @@ def settings_in_use(cfg: Config) -> dict[str, Any]:
         if name not in MASKS:
             raise UserError(f"mask={name} is not in masks.py, which has {', '.join(MASKS)}")
         for key, s in settings_of(name).items():
-            if key in SETTINGS:
+            if key in SETTINGS or key in FIXED:
                 raise UserError(
-                    f"`{name}` in masks.py gives {key} a default, but that is a setting of "
-                    "config.py; leave the default out to get that setting, or rename it"
+                    f"`{name}` in masks.py gives {key} a default, but that is a setting "
+                    "already; leave the default out to get its value, or rename it"
                 )
             value = s.restored(cfg.of_rules[key]) if key in cfg.of_rules else s.default
             if found.setdefault(key, value) != value:
@@ -57,7 +62,8 @@ class Mask:
     def __init__(self, cfg: Config, layer: int = 0) -> None:
         self.name = cfg.pattern[layer % len(cfg.pattern)]
         self.size, self.document_mask = cfg.block_size, cfg.document_mask
-        known = cfg.group() | settings_in_use(cfg)
+        known = cfg.group(*EXPERIMENT) | settings_in_use(cfg)
+        del known["seed"]  # a mask must be the same for every seed, and when sampling
         known |= {"W": cfg.windows[layer % len(cfg.windows)], "H": cfg.n_head, "layer": layer}
         self.rule = MASKS[self.name]
         asked = inspect.signature(self.rule).parameters

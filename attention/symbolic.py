@@ -15,10 +15,16 @@ from attention.rule import VARYING, Mask
 
 
 class Symbol:
+    device, dtype = torch.device("cpu"), torch.int32
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if "out" in (kwargs or {}) or in_place(function.__name__):
+            raise TypeError("a change in place cannot be followed")
+        if function.__name__ in ("__and__", "__or__"):  # with a tensor on the left
+            return getattr(args[1], function.__name__)(args[0])
         if function is torch.where and len(args) == 3:
             a, b = truth(args[1]), truth(args[2])
             return Truth(a) if a is not None and a == b else UNKNOWN
@@ -42,12 +48,16 @@ class Symbol:
         return UNKNOWN
 
     def __getattr__(self, method: str) -> Any:
+        if in_place(method):
+            raise AttributeError("a change in place cannot be followed")
         return self.unknown
 
     __rand__, __ror__ = __and__, __or__
     __floordiv__ = __truediv__ = __mod__ = __pow__ = __xor__ = __lshift__ = __rshift__ = unknown
     __rfloordiv__ = __rtruediv__ = __rmod__ = __rpow__ = __rlshift__ = __rrshift__ = unknown
-    __abs__ = __eq__ = __ne__ = unknown
+    __abs__ = __eq__ = __ne__ = __getitem__ = __neg__ = unknown
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = unknown
+    __iter__ = None
 
 
 class Truth(Symbol):
@@ -98,11 +108,17 @@ class Sum(Symbol):
 UNKNOWN = Sum(np.nan)
 
 
+def in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
 def corners(x: Any) -> Any:
     return x.corners if isinstance(x, Sum) else np.nan if isinstance(x, Symbol) else float(x)
 
 
 def truth(x: Any) -> bool | None:
+    if isinstance(x, torch.Tensor) and x.dtype == torch.bool and x.ndim == 0:
+        return bool(x)
     return x.value if isinstance(x, Truth) else x if isinstance(x, bool) else None
 
 

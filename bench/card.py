@@ -30,7 +30,8 @@ def command(job: str, toy: bool) -> list[str]:
         return [
             "-m",
             "pytest",
-            "-q",
+            "-v",
+            "--no-header",
             "--tb=line",
             "--disable-warnings",
             "-rf",

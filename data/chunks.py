@@ -22,7 +22,7 @@ def pair(prompt: str, answer: str, group: str = "") -> Chunk:
 
 def chat(messages: Any, where: object) -> list[Chunk]:
     """Each of the assistant's turns, as the answer to all that came before it."""
-    history, pairs = "", []
+    history, pairs, opening = "", [], ""
     try:
         for turn in json.loads(messages) if isinstance(messages, str) else messages:
             role = turn["role"].strip().capitalize()
@@ -30,9 +30,11 @@ def chat(messages: Any, where: object) -> list[Chunk]:
             if role == "Assistant":
                 pairs.append((history, turn["content"]))
             history += turn["content"] + "\n\n"
+            if role == "User":
+                opening = opening or history
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{where}: {messages!r:.60} is not a chat; write it as a JSON list of "
             '{"role": TEXT, "content": TEXT}'
         ) from None
-    return [pair(prompt, answer, group=pairs[0][0]) for prompt, answer in pairs]
+    return [pair(prompt, answer, group=opening) for prompt, answer in pairs]

@@ -97,7 +97,8 @@ def evidence(val: Corpus) -> tuple[np.ndarray, np.ndarray]:
     _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
     common = copies[which] >= BOILERPLATE
     if val.splits is not None:  # a short prompt counts, and a passage that prompts share does not
-        return hashes[~common], spans[~common]
+        shared_by_most = common & (2 * copies[which] >= len(val.splits))  # such as an empty prompt
+        return hashes[~shared_by_most], spans[~shared_by_most]
     _, counts = np.unique(val.read(0, min(BLOCK, val.bounds[-1])), return_counts=True)
     shares = counts / counts.sum()
     bits_per_token, lengths = -(shares * np.log2(shares)).sum(), spans[:, 1] - spans[:, 0]

@@ -29,6 +29,8 @@ def choices(names: Iterable[str], cfg: Config) -> list[dict[str, str]]:
     pairs["completion"] = cfg.completion_column or "completion"
     if cfg.prompt_column or cfg.completion_column:
         return [pairs]
+    if cfg.messages_column:
+        return [{"messages": cfg.messages_column}]
     if cfg.text_column != Config.text_column:
         return [text]
     ways = [text, pairs, {"messages": "messages"}]
@@ -62,6 +64,8 @@ def chunks(cells: dict[str, Any], where: object) -> list[Chunk]:
         return chat(cells["messages"] or [], where) or [Chunk("")]
     if None in cells.values():
         return [Chunk("")]
+    if all(isinstance(value, list) for value in cells.values()):  # each a part of a chat
+        return chat(cells["prompt"] + cells["completion"], where) or [Chunk("")]
     for role, value in cells.items():
         if not isinstance(value, str | int | float):
             raise UserError(f"{where}: {value!r:.60} is not text; set --{role}_column")

@@ -66,7 +66,7 @@ def examples(name: str, cfg: Config, held_out: bool) -> list[Pair]:
         for _ in range(PATIENCE):
             try:
                 prompt, answer = map(str, TASKS[name](rng, *size))
-            except ValueError as error:
+            except (ValueError, TypeError) as error:
                 raise UserError(
                     f"task:{name} fails at task_size={cfg.task_size}: {error}"
                 ) from None

@@ -14,7 +14,7 @@ class Arm:
     name: str
     runs: list[StoredRun]
     swept: str = ""  # in a sweep: the arm that this is a point of,
-    value: Any = None  # and the key's value, or None where the key has no effect
+    value: Any = None  # and the key's value there
 
     def by_seed(self) -> dict[int, StoredRun]:
         """By the first seed in which they differ, since what follows it is not independent."""

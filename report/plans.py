@@ -67,7 +67,7 @@ def plan_training(shared: Settings, specs: list[str], seeds: int) -> list[Plan]:
         raise UserError(f"every arm overrides mask={shared['mask']}; name arms with --arms=A,B")
     for name, own in arms.items():
         cfg, _ = resolved(shared | own)
-        if cfg.eval_only and seeds > 1:
+        if seeds > 1 and (cfg.eval_only or (cfg.init_from and not cfg.max_iters)):
             raise UserError(
                 f"seeds={seeds} would score the same weights again; train several seeds, "
                 "then score them with: compare.py THEIR_DIR --eval_only --out_dir=NEW_DIR"
@@ -102,7 +102,8 @@ def plan_sweep(plans: list[Plan], shared: Settings, sweeps: list[str]) -> tuple[
     points = []
     for plan in plans:
         runs = [plan.seeds[0] | shared | {key: value} | plan.own for value in values.values()]
-        first, *others = (distinction(resolved(run)[0]) for run in runs)
+        configs = (resolved(run)[0] for run in runs)
+        first, *others = (distinction(cfg) | cfg.stored("data") for cfg in configs)
         if all(other == first for other in others):
             points.append(plan)
             continue
@@ -121,5 +122,5 @@ def resolved(settings: Settings) -> tuple[Config, Any]:
 
 
 def distinction(cfg: Config) -> Settings:
-    """Arms that are equal in this are the same arm."""
-    return identity.effective(cfg) | cfg.stored("data") | {k: getattr(cfg, k) for k in EXECUTION}
+    """Arms that are equal in this, and have equal data, are the same arm."""
+    return identity.effective(cfg) | {key: getattr(cfg, key) for key in EXECUTION}

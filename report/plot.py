@@ -172,14 +172,14 @@ def draw_sweep(comparison: Comparison, *paths: Path) -> None:
 
 
 def sweep_panel(axes: Axes, comparison: Comparison, ys: dict[Arm, tuple[float, float]]) -> None:
-    values = {written(arm.value): arm.value for arm in comparison.arms if arm.value is not None}
+    values = {written(arm.value): arm.value for arm in comparison.arms if arm.swept}
     numeric = all(type(value) in (int, float) for value in values.values())
     places = {text: value if numeric else i for i, (text, value) in enumerate(values.items())}
     for i, (name, points) in enumerate(comparison.points.items()):
         style, best = style_of(i), comparison.best[i]
         style["label"] = f" {name}"  # a legend skips a label that starts with _
         y, width = ys[best]
-        if best.value is None:
+        if not best.swept:
             axes.axhline(y, **style)
             axes.axhspan(y - width, y + width, color=style["color"], alpha=0.15, linewidth=0)
             continue

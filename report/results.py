@@ -88,4 +88,5 @@ class Comparison:
         if not metric.is_accuracy:
             return ROUNDING
         lines = [line for run in self.runs for line in run.evaluations.values()]
-        return max(ROUNDING, one_example([line.get(metric.key, 0) for line in lines]) / 2)
+        step = one_example([line.get(metric.key, 0) for line in lines])
+        return max(ROUNDING, min(step, 0.1) / 2)  # shares of just 0 and 1 do not tell the count

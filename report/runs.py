@@ -29,7 +29,8 @@ class Recipe:
         # These are compared only between runs that both know them.
         self.facts: dict[str, Any] = {"dtype": record.dtypes} if record.dtypes else {}
         # A seed for each time that the weights were trained. Scoring draws nothing.
-        self.seeds: list[int] = [] if stored["eval_only"] else [stored["seed"]]
+        only_scores = stored["eval_only"] or (stored["init_from"] and not stored["max_iters"])
+        self.seeds: list[int] = [] if only_scores else [stored["seed"]]
         self.weights = record.start.get("weights")
         self.parent = Recipe(Record(**record.start["record"])) if "record" in record.start else None
         if self.parent:
@@ -69,7 +70,7 @@ def code_history(record: Record) -> dict[str, str]:
     history = dict(record.code[0]["files"]) if record.code else {}
     for before, now in zip(record.code, record.code[1:]):
         for file in code.changed(before["files"], now["files"]):
-            history[file] = f"{history.get(file)} {now['step']} {now['files'][file]}"
+            history[file] = f"{history.get(file)} {now['step']} {now['files'].get(file)}"
     return history
 
 

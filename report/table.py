@@ -52,7 +52,7 @@ def results(comparison: Comparison) -> list[Row]:
         row, recipe = result(comparison, arm), arm.runs[0].recipe
         own = recipe.settings | recipe.facts | {"start.weights": recipe.weights}
         own["code"] = arm.differences(base).get("code")
-        if arm.value is not None:
+        if arm.swept:
             own[comparison.sweep] = arm.value
         for key in dict.fromkeys(differing):
             row[f"setting.{key}" if key in row else key] = own.get(key)
@@ -85,7 +85,7 @@ def notes(comparison: Comparison) -> list[str]:
         said.append(f"{arm.name} differs from {base.name} in: {changed}")
         if 1 < (shared := len(arm.paired_with(base))) < max(len(arm.runs), len(base.runs)):
             said.append(f"Its difference is over the {shared} seeds that they share.")
-    for arm in (arm for arm in comparison.best if arm.value is not None):
+    for arm in (arm for arm in comparison.best if arm.swept):
         loss = comparison.mean(arm, LOSS.key)
         said.append(f"{arm.swept} is best at {spelled({comparison.sweep: arm.value})}: {loss:.4f}")
     for run in (run for run in comparison.runs if run.edits()):

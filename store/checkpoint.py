@@ -44,7 +44,8 @@ class Tally:
 def save(
     path: Path, model: GPT, record: Record, tally: Tally, optimizer: dict[str, Tensor]
 ) -> None:
-    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    # Copies, since weights that are shared by hand cannot be saved as they are.
+    weights = {n: w.to("cpu", copy=True).contiguous() for n, w in model.state_dict().items()}
     tensors = {f"model.{name}": weight for name, weight in weights.items()}
     tensors |= {f"optimizer.{name}": value.contiguous() for name, value in optimizer.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):

@@ -31,14 +31,19 @@ BYSTANDERS = (
 def digests(cfg: Config) -> dict[str, str]:
     """Of each file that training imports, and of each rule in use."""
     found = source.digests("train.py", skipping=BYSTANDERS)
+    found["store/start.py"] = source.digest("store/start.py", "Start")  # it builds the model
     for name in sorted({MASKS[name].__name__ for name in cfg.pattern if name in MASKS}):
         found[f"masks.py ({name})"] = source.digest("masks.py", name)
     return found
 
 
 def changed(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """A file that only one has shows in the file that imports it."""
-    return [file for file in now if before.get(file, now[file]) != now[file]]
+    """Also a file that only one imports; but not a rule or a parent that only one has."""
+    if not (before and now):
+        return []
+    optional = ("masks.py", "start.")
+    files = (f for f in now | before if (f in before and f in now) or not f.startswith(optional))
+    return [file for file in files if before.get(file) != now.get(file)]
 
 
 def edited_since(record: Record, cfg: Config) -> list[str]:

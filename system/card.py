@@ -49,7 +49,9 @@ def require_usable(device: torch.device) -> None:
 def use_newest_flash() -> str:
     """Has torch run FlashAttention-3 or 4, if one is installed and fits the card."""
     for name in NEWER_FLASH.get(torch.cuda.get_device_capability()[0], ()):
-        with suppress(ImportError):
+        if name == "FA4" and torch.__version__ < "2.13":
+            continue  # its backward pass there refuses the window that varlen always gives
+        with suppress(ImportError, RuntimeError):  # not installed, or built for another torch
             attention.activate_flash_attention_impl(name)
             return name
     return "FA2"

@@ -82,8 +82,13 @@ def without_settings(node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
     """Config's settings and their checks count by the values that a run has, and not as code."""
     if node.name != "Config":
         return node
-    methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
-    return ast.Module([method for method in methods if method.name != "__post_init__"], [])
+    return ast.Module([part for part in node.body if not is_setting(part)], [])
+
+
+def is_setting(part: ast.stmt) -> bool:
+    if isinstance(part, ast.AnnAssign):
+        return "ClassVar" not in ast.unparse(part.annotation)
+    return isinstance(part, ast.FunctionDef) and part.name == "__post_init__"
 
 
 @cache

@@ -138,6 +138,10 @@ def test_an_argument_with_a_default_is_a_setting_everywhere(tiny):
     shell(source / "train.py", init_from="one", eval_only=True, out_dir="scored")
     assert lines("scored")[0]["val_loss"] == pytest.approx(causal)
 
+    edited_copy(("masks.py", "n_sinks: int = 4", "n_sinks: int = 4, gap: float = 0.5"))
+    assert "is finished" in shell(source / "train.py", "one/config.yaml").stderr
+    shell(source / "train.py", mask="sinks", gap=0.25, out_dir="typed", **tiny)
+
     edited_copy(("masks.py", "gap=2", "gap"))
     assert shell(source / "masks.py", ok=False).stderr.startswith("error: `gaps` in masks.py asks")
 

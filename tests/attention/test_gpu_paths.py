@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import (
     BASIC,
@@ -21,6 +22,8 @@ from helpers import (
 )
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
+from torch.nn.parallel import DistributedDataParallel
+from torch.torch_version import TorchVersion
 
 from attention.check import check
 from attention.facts import layer_masks
@@ -209,6 +212,7 @@ def test_the_newest_flash_kernel_that_is_installed_and_fits_is_used(
             raise ModuleNotFoundError(name)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0"))
     if installed:  # else torch's own function, which finds neither package
         monkeypatch.setattr(torch.nn.attention, "activate_flash_attention_impl", activate)
     elif torch.cuda.is_available():
@@ -232,6 +236,33 @@ def test_the_compiled_loss_and_gradient_equal_the_eager_ones(mask, device):
     assert (results[0][0] - results[1][0]).abs().max() < 0.15
     for eager, compiled in zip(*results):
         assert (eager - compiled).norm() < 0.05 * eager.norm()
+
+
+@pytest.mark.parametrize("mask", ["causal", "prefix"])
+def test_a_compiled_model_under_ddp_is_cut_at_its_buckets_and_gives_the_eager_gradient(
+    mask, monkeypatch
+):
+    """The cuts are what lets one bucket's gradients travel while the next are worked out."""
+    attention, _, machine = on_ampere(mask=mask, n_layer=2, block_size=64)
+    model, layout = random_model(), layout_of(random_rows(random.Random(1), 2, 64))
+    tokens, counter = torch.randint(257, (2, 64)), CompileCounterWithBackend("aot_eager")
+
+    def gradient(function):
+        model.zero_grad()
+        with machine.autocast():
+            total, _ = function(tokens, layout.position, attention.plan(layout), tokens.flip(1))
+        total.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    eager = gradient(model)
+    model.compile(backend=counter, fullgraph=True)
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        compiled = gradient(DistributedDataParallel(model, bucket_cap_mb=0.06))
+    finally:
+        dist.destroy_process_group()
+    assert counter.frame_count > 1 and (compiled - eager).norm() < 0.03 * eager.norm()
 
 
 @pytest.mark.gpu

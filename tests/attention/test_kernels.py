@@ -21,6 +21,7 @@ from attention.kvcache import assign_slots, last_readers
 from attention.mfu import keys_per_query
 from attention.plan import Attention
 from attention.rule import Mask
+from attention.symbolic import throughout
 from config import Config
 from masks import MASKS
 from system.errors import UserError
@@ -78,6 +79,9 @@ def test_a_band_is_found_by_evaluating_the_rule(document_mask):
     MASKS["by_trial"] = lambda q, k, h: (q >= k) & ((q - k).abs() + h // 9 < 3)
     MASKS["holed"] = lambda q, k: (k <= q) & ((q != 550) | (k != 20))
     MASKS["walled"] = lambda q, k: (k <= q) & (k >= 0)
+    MASKS["switched"] = lambda q, k, progress: (k <= q) & ((progress > 0.7) | (q - k < 3))
+    assert throughout(mask_of("switched"), [(9, 0), (9, 6)], 0.5) is False
+    assert (width("switched"), width("switched", 1)) == (3, 600)
     found = [width(name) for name in ("by_form", "by_trial", "holed", "walled")]
     assert found == [3, 3, None, 600 if document_mask else None]
 
@@ -119,6 +123,11 @@ def checked(spoil=None, **settings):
 def test_the_start_up_check_passes_sound_masks(size, document_mask):
     text = checked(mask="sinks,prefix,window", block_size=size, document_mask=document_mask)
     assert text == "sinks on tiled, prefix on tiled, window on tiled"
+
+
+def test_a_hash_that_wraps_around_is_the_same_in_the_cache():
+    MASKS["hashed"] = lambda q, k: (k <= q) & ((k == q) | ((q * 73856093 ^ k * 19349663) % 3 == 0))
+    assert checked(mask="hashed") == "hashed on tiled"
 
 
 def test_the_start_up_check_stops_a_cache_that_forgets_too_soon(monkeypatch):

@@ -23,6 +23,12 @@ def single_leak(seed):
     return lambda q, k, P: (k <= q) | (k < P) | ((q == Q) & (at == P) & (k == K))
 
 
+def in_place(q, k):
+    visible = k <= q
+    visible.logical_or_((q == 500) & (k == 501))
+    return visible
+
+
 LEAKS = [
     lambda q, k: k <= q + 1,
     lambda q, k, P: (k <= q) | (k <= P),
@@ -58,6 +64,9 @@ def test_a_leaking_rule_is_blamed_and_takes_no_step_on_any_kernel(tiny, rule):
         (lambda q, k, head: k <= q, "asks for head.*give it a default"),
         (lambda q, k, **more: k <= q, r"asks for \*\*more"),
         (lambda q, k, stride=4: k <= q, "stride a default, but that is a setting"),
+        (lambda q, k, W=4: k <= q, "W a default, but that is a setting"),
+        (lambda q, k, seed: k <= q, "asks for seed"),
+        (in_place, r"query 500 sees a target \(key 501"),
     ],
 )
 def test_a_rule_that_cannot_be_trusted_on_long_rows_is_refused(rule, message):
@@ -73,6 +82,13 @@ def test_a_rule_that_cannot_be_trusted_on_long_rows_is_refused(rule, message):
         (lambda q, k, P: k < torch.maximum(q + 1, P), 256),
         (lambda q, k: (q - k).clamp(max=0) == 0, 2048),
         (lambda q, k, W, progress: (q - k >= 0) & (q - k <= int(W * progress)), 2**17),
+        (
+            lambda q, k, k_token: (
+                (k <= q)
+                & ((k == q) | torch.isin(k_token, torch.tensor([9, 10], device=k_token.device)))
+            ),
+            2**17,
+        ),
     ],
 )
 def test_sound_rules_pass_in_any_spelling(rule, size):

@@ -171,7 +171,7 @@ def test_a_comparison_of_format_1_takes_new_arms_and_is_scored_again(capsys):
 def test_a_signal_as_an_arm_finishes_stops_the_comparison(quick, monkeypatch):
     def save(path, *args, save=checkpoint.save):
         save(path, *args)
-        if path.name == checkpoint.LATEST:
+        if path.name == "checkpoint.safetensors":
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(checkpoint, "save", save)
@@ -194,3 +194,16 @@ def test_on_coin_tosses_no_arm_is_better_than_causal():
     for arm in ("prefix", "control"):
         assert results("c")[arm]["verdict"] != "better"
         assert float(results("c")[arm]["difference"]) > 0
+
+
+def test_seeds_that_never_train_are_refused(tiny):
+    run(tiny, "run")
+    with pytest.raises(UserError, match="same weights again"):
+        compare({"init_from": "run", "max_iters": 0, "seeds": 2, "arms": ["causal,window"]}, [])
+
+
+def test_a_sweep_may_end_at_the_whole_row_and_an_idle_data_setting_is_no_arm(tiny):
+    compare(tiny | {"arms": ["causal,window"], "sweep": ["window=8,48"], "max_iters": 1}, [])
+    assert "window window=48" in Path("out/compare/results.csv").read_text()
+    with pytest.raises(UserError, match="no effect"):
+        compare(tiny | {"arms": ["causal", "task_size=3"], "out_dir": "c"}, [])

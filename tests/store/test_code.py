@@ -96,6 +96,40 @@ def test_a_module_of_your_own_is_kept_and_counts(tiny):
     shell(Path("run/source/sample.py").resolve(), init_from="run", max_new_tokens=3)
 
 
+def test_a_constant_a_patch_and_the_building_of_the_model_count_as_code(tiny):
+    run(tiny, "run")
+    edits = {
+        "config.py": ("config.py", LAST_SETTING, "    cap = 30.0\n" + LAST_SETTING),
+        "patch.py": ("train.py", "import math\n", "import math\nimport patch\n"),
+        "store/start.py": (
+            "store/start.py",
+            "model.initialise()",
+            "model.initialise(), model.norm.requires_grad_(False)",
+        ),
+    }
+    source = edited_copy(*edits.values())
+    (source / "patch.py").write_text("import model\nmodel.RMS_EPS = 1.0\n")
+    message = error(source / "train.py", out_dir="run", **tiny)
+    assert all(file in message for file in edits)
+
+
+def test_shared_blocks_a_scalar_weight_and_another_width_train_and_export(tiny):
+    source = edited_copy(
+        ("model.py", "Block(cfg) for _ in range(cfg.n_layer)", "[Block(cfg)] * cfg.n_layer"),
+        (
+            "model.py",
+            "        self.dropout = cfg.dropout\n",
+            "        self.dropout = cfg.dropout\n        self.s = nn.Parameter(torch.ones(()))\n",
+        ),
+        ("model.py", "(cfg.n_embd, 4 * cfg.n_embd", "(cfg.n_embd, 3 * cfg.n_embd"),
+        ("model.py", "(4 * cfg.n_embd,", "(3 * cfg.n_embd,"),
+    )
+    shell(source / "train.py", out_dir="run", **tiny)
+    assert (
+        "transformers gives our logits" in shell(source / "export.py", "run", out_dir="hf").stdout
+    )
+
+
 def test_weights_refuse_another_function_and_pass_a_refactoring(tiny):
     run(tiny, "run")
     source, uses = edited_copy(MLP), {"init_from": "run", "device": "cpu"}
