@@ -236,3 +236,16 @@ def test_format_1_still_opens(capsys):
     shell("train.py", "run/config.yaml", max_iters=110)
     # As the release that wrote the fixture goes on, from its optimiser state and with its scoring.
     assert lines("run")[-1]["val_loss"] == pytest.approx(0.13366, abs=2e-4)
+
+
+def test_format_2_still_opens(capsys):
+    """Frozen too: a run on pairs, without its copy of the source, which has moved on since."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format2", ".", dirs_exist_ok=True)
+    stored = lines("run")
+    (again,) = lines(run({"init_from": "run", "eval_only": True, "device": "cpu"}, "again"))
+    for key in ("val_loss", "val_exact_match"):
+        assert again[key] == pytest.approx(stored[-1][key], abs=1e-4)
+    sample({"init_from": "run", "prompt": "13 is", "temperature": 0, "device": "cpu"})
+    assert capsys.readouterr().out == "13 is odd\n"
+    shell("train.py", "run/config.yaml", max_iters=101, allow_edits=True)
+    assert lines("run")[:-1] == stored and lines("run")[-1]["train_loss"] < 0.2
