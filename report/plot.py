@@ -63,7 +63,9 @@ def thumbnail(axes: Axes, arm: Arm, style: Style) -> None:
     recipe, title = arm.runs[0].recipe, arm.name
     if "window" in recipe.settings and "window=" not in title:
         title += f" (W={written(recipe.settings['window'])})"
-    axes.set(title=textwrap.fill(title, 18), xticks=[], yticks=[], box_aspect=1)
+    axes.set(
+        title=textwrap.fill(title, 18, break_long_words=False), xticks=[], yticks=[], box_aspect=1
+    )
     axes.spines[:].set(visible=True, linewidth=2, **style)
     with suppress(UserError):  # a rule that has left masks.py gets an empty frame
         if recipe.cfg:
@@ -85,7 +87,7 @@ def metric_panels(panels: Any, comparison: Comparison, metric: Metric) -> None:
     by_tokens.set(title=f"{metric.column} by data", xlabel="training tokens", ylabel=metric.label)
     by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(title=f"{metric.column} by time", xlabel="training time (s)")
-    names = [textwrap.fill(arm.name, 14) for arm in comparison.arms]
+    names = [textwrap.fill(arm.name, 14, break_long_words=False) for arm in comparison.arms]
     final.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
     final.set(title="Final difference", xlabel=difference_label(metric))
     final.axvline(0, color="#555555", linewidth=1)

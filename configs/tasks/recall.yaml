@@ -4,7 +4,8 @@ task_size: 16
 suffix_loss: true  # the prompt is random, so only the answer can be learned
 window: 4
 n_layer: 2
-n_head: 4
+n_head: 2
+n_kv_head: 1  # the start then looks for the last token alone, as a key is, and not the last two
 n_embd: 64
 block_size: 36  # 2 x task_size + 4
 global_batch_size: 32
