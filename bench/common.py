@@ -61,7 +61,9 @@ def write_shards(folder: Path, tokens: int, mean: float, vocab_size: int) -> Pat
     folder.mkdir()
     for side, count in (("train", tokens), ("val", 20 * int(mean))):
         bounds = document_bounds(count, mean)
-        ids = np.random.default_rng(1).integers(vocab_size - 1, size=bounds[-1], dtype=np.uint16)
+        ids = np.random.default_rng(count).integers(
+            vocab_size - 1, size=bounds[-1], dtype=np.uint16
+        )
         ids[bounds[:-1]] = vocab_size - 1
         writer = Writer(folder, side, width=2)
         writer.write(ids.tobytes())

@@ -77,6 +77,7 @@ class Comparison:
                 gap = verdicts[arm, metric].difference
                 direction = "better" if (gap > 0) == metric.is_accuracy else "worse"
                 word = direction if abs(gap) > width else "within noise"
+                width = min(width, 1 + abs(gap)) if metric.is_accuracy else width  # all there is
                 verdicts[arm, metric] = Verdict(gap, width, word)
         return verdicts
 
@@ -89,4 +90,4 @@ class Comparison:
             return ROUNDING
         lines = [line for run in self.runs for line in run.evaluations.values()]
         step = one_example([line.get(metric.key, 0) for line in lines])
-        return max(ROUNDING, min(step, 0.1) / 2)  # shares of just 0 and 1 do not tell the count
+        return max(ROUNDING, step / 2)
