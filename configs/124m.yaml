@@ -1,5 +1,8 @@
 # GPT-2 small's size (124M, and 39M more for the untied head) at 1,024 tokens. Stack a data config.
-# The rates and batch follow modded-nanogpt's tuned baseline, and have not been tuned on this model.
+# The rates and batch are those of modded-nanogpt's tuned baseline, and have not been tuned on a GPU.
+# Its embedding rate needs its norm after the embedding, so this model has one too. Muon's update of
+# our one qkv matrix has the size of its three. It also caps the logits, which would not export,
+# and trains the norms' gains faster.
 tokenizer: gpt2
 n_layer: 12
 n_head: 6
