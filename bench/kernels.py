@@ -28,8 +28,10 @@ def plan_dense_sdpa(mask: Mask, layout: Layout, device: torch.device) -> Attend:
     return partial(heads_first, F.scaled_dot_product_attention, attn_mask=visible)
 
 
-def mask_of(name: str, size: int) -> Mask:
-    return Mask(Config(mask=name, window=128, block_size=size, n_head=6, n_embd=384), layer=1)
+def mask_of(name: str, size: int, heads: int = 6) -> Mask:
+    return Mask(
+        Config(mask=name, window=128, block_size=size, n_head=heads, n_embd=64 * heads), layer=1
+    )
 
 
 def passes(qkv: list[torch.Tensor], attends: Callable[[], list[Attend]]) -> None:
@@ -91,6 +93,11 @@ def gallery(folder: Path, toy: bool) -> None:
             f"  {name:11}{ms[name]:6.1f} + {ms[f'plan {name}']:4.1f} planning: "
             f"{ms['dense'] / ms[name]:4.1f}x dense, {ms['causal'] / ms[name]:.2f}x causal"
         )
+    # Threads share the backward pass by head, and two threads cannot halve three heads.
+    qkv = [torch.randn(1, size, 8, 64, requires_grad=True) for _ in "qkv"]
+    plans = {name: planned(mask_of(name, size, heads=8)) for name in ("causal", "half_heads")}
+    s = race({name: partial(passes, qkv, plan.copy) for name, plan in plans.items()}, 2)
+    print(f"  half_heads with 8 heads: {s['causal'] / s['half_heads']:.2f}x causal")
 
 
 def on_gpu(folder: Path, toy: bool) -> None:

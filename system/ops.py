@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 IGNORE = -100  # the target of a position that carries no loss
 ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 CHUNK, LARGE_VOCABULARY = 256, 4096  # positions whose logits a CPU holds at once, and from when
 
 
@@ -45,7 +46,10 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         (x, weight), grad = ctx.saved_tensors, grads[0].flatten(0, -2)
-        return onednn(grad, weight.T).view_as(x), onednn(x.flatten(0, -2).T.contiguous(), grad.T).T
+        rows, of_x = x.flatten(0, -2), onednn(grad, weight.T).view_as(x)
+        if grad.shape[1] < rows.shape[1]:  # the left side is copied, so let it be the narrower
+            return of_x, onednn(grad.T.contiguous(), rows.T)
+        return of_x, onednn(rows.T.contiguous(), grad.T).T
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,6 +59,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return onednn(x, weight, bias)
+    if not AVX512:  # without it, MKL is as quick at these sizes and needs no copy
+        return F.linear(x, weight, bias)
     y = Product.apply(x, weight)
     return y if bias is None else y + bias
 

@@ -139,3 +139,17 @@ def test_any_shape_gets_a_finite_start(n_head, head_dim):
     model = GPT(Config(n_head=n_head, n_embd=n_head * head_dim), 257)
     model.initialise()
     assert all(p.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.skipif(not ops.ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 512), (512, 128)])
+def test_onednns_product_has_torchs_gradients(inputs, outputs, monkeypatch):
+    monkeypatch.setattr(ops, "AVX512", True)
+    shapes = (2, 100, inputs), (outputs, inputs), (outputs,)
+    given, weight = (
+        [torch.randn(s, requires_grad=True) for s in shapes],
+        torch.randn(2, 100, outputs),
+    )
+    ours, theirs = ops.linear(*given), F.linear(*given)
+    results = ((y, *torch.autograd.grad(y, given, weight)) for y in (ours, theirs))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
