@@ -67,8 +67,8 @@ def chunked(q: Tensor, k: Tensor, W: int) -> Tensor:
 
 @mask
 def half_heads(q: Tensor, k: Tensor, W: int, h: Tensor, H: int) -> Tensor:
-    """Half of the heads have a window, and the rest see everything (DuoAttention)."""
-    return (k <= q) & ((q - k < W) | (h >= H // 2))
+    """The first half of the heads see everything, and the rest a window (DuoAttention)."""
+    return (k <= q) & ((q - k < W) | (2 * h < H))
 
 
 @mask

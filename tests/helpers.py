@@ -31,7 +31,7 @@ RULES = {
     "sinks": lambda q, k, x: k in range(q - x.W + 1, q + 1) or k in range(min(4, q + 1)),
     "dilated": lambda q, k, x: k in range(q, q - 2 * x.W, -2),
     "chunked": lambda q, k, x: k in range(q - q % x.W, q + 1),
-    "half_heads": lambda q, k, x: k <= q and (2 * x.h + 2 > x.H or k > q - x.W),
+    "half_heads": lambda q, k, x: k <= q and (x.h < x.H - x.H // 2 or k > q - x.W),
     "widening": lambda q, k, x: k in range(q - x.W - x.layer * x.W + 1, q + 1),
     "growing": lambda q, k, x: 0 <= q - k < max(x.W, x.progress * x.size),
     "separators": lambda q, k, x: k in range(q - x.W + 1, q + 1) or (k < q and x.token(k) == 10),
