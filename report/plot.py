@@ -22,6 +22,7 @@ from system.values import written
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+COLOURS += ["#882255", "#999933", "#888888"]  # beyond its seven
 LINES = ["-", "-", "-", "--", "-.", ":"]  # so that curves which coincide both show
 LOOK: Any = {
     "text.parse_math": False,  # a $ in an arm's name is a dollar
@@ -64,7 +65,7 @@ def thumbnail(axes: Axes, arm: Arm, style: Style) -> None:
     if "window" in recipe.settings and "window=" not in title:
         title += f" (W={written(recipe.settings['window'])})"
     axes.set(
-        title=textwrap.fill(title, 18, break_long_words=False), xticks=[], yticks=[], box_aspect=1
+        title=textwrap.fill(title, 14, break_long_words=False), xticks=[], yticks=[], box_aspect=1
     )
     axes.spines[:].set(visible=True, linewidth=2, **style)
     with suppress(UserError):  # a rule that has left masks.py gets an empty frame
