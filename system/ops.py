@@ -59,7 +59,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return onednn(x, weight, bias)
-    if not AVX512:  # without it, MKL is as quick at these sizes and needs no copy
+    if not AVX512 and weight.numel() < 2**22:  # then MKL is as quick, and needs no copy
         return F.linear(x, weight, bias)
     y = Product.apply(x, weight)
     return y if bias is None else y + bias
