@@ -22,6 +22,8 @@ from system.errors import UserError
 
 
 class Machine:
+    last_group: object = None
+
     def __init__(self, cfg: Config) -> None:
         self.rank = int(os.environ.get("RANK", 0))
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
@@ -85,6 +87,9 @@ class Machine:
             )
         yield
         if self.world_size > 1:
+            # Held until the next run ends. Freed at once by DDP, with the GIL held, it could wait
+            # for ever for a gloo thread that needs the GIL to let go of its last tensor.
+            Machine.last_group = dist.group.WORLD
             dist.barrier()
             dist.destroy_process_group()
 
