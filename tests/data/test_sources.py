@@ -117,7 +117,7 @@ def test_an_ambiguous_file_is_refused_with_the_setting_that_mends_it(tmp_path, n
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         ("a.csv", b'text\nfine\n"never closed\n', "line 3"),
         ("a.csv", b"text,text\na,b\n", "2 columns named"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-5], "not a whole gzip"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-5], "not a whole gzip"),
         ("a.zip", b"PK", "is not read"),
         ("a.parquet", b"PAR1 cut short", "could not be read"),
     ],
