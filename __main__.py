@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 COMMANDS = {name: name for name in ("train", "sample", "compare", "masks", "export")}
-COMMANDS["prepare"] = "data.prepare"
+COMMANDS |= {"prepare": "data.prepare", "draw": "tools.draw", "harness": "tools.harness"}
 
 
 def main() -> None:
@@ -15,6 +15,7 @@ def main() -> None:
         sys.exit(0 if command in ("-h", "--help") else 2)
     # The scripts import each other by bare names, which stay out of site-packages.
     sys.path.insert(0, str(Path(__file__).resolve().parent))
+    sys.modules.pop("nanomask", None)  # to them that is nanomask.py
     sys.argv = [f"nanomask {command}", *sys.argv[2:]]
     runpy.run_module(COMMANDS[command], run_name="__main__")
 

@@ -25,7 +25,7 @@ class Config:
     data: str = DATA("stdlib", "a file, folder, hub id or shards; stdlib, package:NAME, task:NAME")
     val_data: str = DATA("", "a separate source for validation")
     val_fraction: float = DATA(0.1, "the share of data held out when there is no val_data", most=1)
-    tokenizer: str = DATA("bytes", "bytes, gpt2, or another tiktoken encoding")
+    tokenizer: str = DATA("bytes", "bytes, gpt2, another tiktoken encoding, a hub id or a folder")
     document: Literal["file", "paragraph", "line"] = DATA("file", "one document of a text file")
     text_column: str = DATA("text", "the column or field that holds the text")
     prompt_column: str = DATA("", "the column of prompts, if it is not named prompt")
@@ -51,15 +51,21 @@ class Config:
     n_head: int = MODEL(3, "attention heads", least=1)
     n_kv_head: int = MODEL(0, "key and value heads; 0 means n_head")
     n_embd: int = MODEL(96, "the width of the residual stream", least=1)
+    head_size: int = MODEL(0, "a head's width; 0 means n_embd / n_head")
+    mlp_width: int = MODEL(0, "the MLP's inner width; 0 means 4 x n_embd")
     rope: bool = MODEL(True, "rotary positions; false learns a table of them")
+    rope_base: float = MODEL(10_000.0, "RoPE's slowest pair turns by about its inverse", least=1)
+    rope_scaling: tuple[float, ...] = MODEL((), "Llama 3's factor, low, high and first context")
     norm: Literal["rms", "layer"] = MODEL("rms", "RMSNorm or LayerNorm")
+    norm_eps: float = MODEL(0.0, "the norms' epsilon; 0 means 1e-6, or 1e-5 for LayerNorm")
     qk_norm: bool = MODEL(True, "normalise each head's queries and keys")
-    activation: Literal["relu2", "gelu"] = MODEL("relu2", "the MLP's non-linearity")
+    activation: Literal["relu2", "gelu", "silu", "relu"] = MODEL("relu2", "in the MLP")
+    gated: bool = MODEL(False, "multiply the activation by a second projection, as SwiGLU does")
     bias: bool = MODEL(False, "biases in the blocks and in LayerNorm")
     embedding_norm: bool = MODEL(False, "normalise the embeddings, which a high rate makes grow")
     tie_embeddings: bool = MODEL(False, "share one matrix between the embedding and the head")
 
-    init_from: str = TRAIN("", "weights: a run, a checkpoint, gpt2[-medium|-large|-xl] or a folder")
+    init_from: str = TRAIN("", "weights: a run, a checkpoint, a hub id or a model's folder")
     init: Literal["induction", "textbook"] = TRAIN("induction", "new weights", before="textbook")
     block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1)
     global_batch_size: int = TRAIN(8, "rows in a step, over all ranks", least=1)
@@ -100,6 +106,7 @@ class Config:
 
     prompt: str = SAMPLE("", "the text to continue")
     prompt_file: str = SAMPLE("", "a UTF-8 file that holds the prompt")
+    chat: bool = SAMPLE(False, "make the prompt a user's turn, in the chat template")
     max_new_tokens: int = SAMPLE(500, "the most tokens to generate")
     num_samples: int = SAMPLE(1, "samples, generated as one batch", least=1)
     temperature: float = SAMPLE(0.8, "0 is greedy")
@@ -117,19 +124,29 @@ class Config:
                         f"from {s.least} to {s.most}" if s.most < math.inf else f"{s.least} or more"
                     )
                     raise UserError(f"{s.name}={number} is impossible: it must be {limit}")
-        if self.n_embd % self.n_head:
+        if self.n_embd % self.n_head and not self.head_size:
             raise UserError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
         if self.n_head % self.kv_heads:
             raise UserError(f"n_head={self.n_head} must be a multiple of n_kv_head={self.kv_heads}")
         if self.rope and self.head_dim % 2:
-            raise UserError(f"n_embd / n_head is {self.head_dim}, but rope needs an even number")
+            raise UserError(f"a head's size is {self.head_dim}, but rope needs an even number")
+        if len(self.rope_scaling) not in (0, 4):
+            raise UserError("rope_scaling takes four numbers, such as 32,1,4,8192")
         for key, layers in (("mask", self.pattern), ("window", self.windows)):
             if not 1 <= len(layers) <= self.n_layer:
                 raise UserError(f"{key} names {len(layers)} layers, but n_layer={self.n_layer}")
 
     @property
     def head_dim(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_size or self.n_embd // self.n_head
+
+    @property
+    def mlp_dim(self) -> int:
+        return self.mlp_width or 4 * self.n_embd
+
+    @property
+    def eps(self) -> float:
+        return self.norm_eps or (1e-5 if self.norm == "layer" else 1e-6)
 
     @property
     def kv_heads(self) -> int:

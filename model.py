@@ -1,9 +1,10 @@
 """The decoder, its logits and its loss. These lines run in training, validation and sampling alike.
 
 Each layer is handed its attention as a function, and knows no mask or kernel. The defaults are
-Qwen3's, with a ReLU-squared MLP; configs/gpt2_switches.yaml gives GPT-2.
+Qwen3's, with a ReLU-squared MLP; configs/gpt2_switches.yaml gives GPT-2, and `gated` Llama.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,18 +17,27 @@ from system import ops
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (B, T, heads, head_dim)
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, (B, T, 1, head_dim / 2)
-ROPE_BASE = 10_000.0
-RMS_EPS = 1e-6
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+}
 
 
-def rms_norm(x: Tensor) -> Tensor:
+def rms_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
     x = x.float()
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + RMS_EPS)
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
 
 
-def rope_rates(head_dim: int) -> Tensor:
+def rope_rates(cfg: Config) -> Tensor:
     """The angle by which each pair of channels turns from one position to the next."""
-    return ROPE_BASE ** -(torch.arange(0, head_dim, 2) / head_dim)
+    rates = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_dim, 2) / cfg.head_dim)
+    if cfg.rope_scaling:  # Llama 3 slows the pairs that turned only a little in its first context
+        factor, low, high, context = cfg.rope_scaling
+        kept = ((context * rates / math.tau - low) / (high - low)).clamp(0, 1)
+        rates = torch.lerp(rates / factor, rates, kept)
+    return rates
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,18 +58,18 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x) * self.weight
+        return rms_norm(x, self.eps) * self.weight
 
 
 def make_norm(cfg: Config) -> nn.Module:
     if cfg.norm == "layer":
-        return nn.LayerNorm(cfg.n_embd, bias=cfg.bias)
-    return RMSNorm(cfg.n_embd)
+        return nn.LayerNorm(cfg.n_embd, cfg.eps, bias=cfg.bias)
+    return RMSNorm(cfg.n_embd, cfg.eps)
 
 
 class SelfAttention(nn.Module):
@@ -67,9 +77,9 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads = [cfg.n_head, cfg.kv_heads, cfg.kv_heads]
         self.qkv = Linear(cfg.n_embd, sum(self.heads) * cfg.head_dim, cfg.bias)
-        self.q_norm = RMSNorm(cfg.head_dim) if cfg.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(cfg.head_dim) if cfg.qk_norm else nn.Identity()
-        self.out = Linear(cfg.n_embd, cfg.n_embd, cfg.bias)
+        self.q_norm = RMSNorm(cfg.head_dim, cfg.eps) if cfg.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(cfg.head_dim, cfg.eps) if cfg.qk_norm else nn.Identity()
+        self.out = Linear(cfg.n_head * cfg.head_dim, cfg.n_embd, cfg.bias)
 
     def forward(self, x: Tensor, rope: Rotation | None, attend: Attend) -> Tensor:
         B, T, _ = x.shape
@@ -85,14 +95,16 @@ class SelfAttention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.gelu = cfg.activation == "gelu"
-        self.up = Linear(cfg.n_embd, 4 * cfg.n_embd, cfg.bias)
-        self.out = Linear(4 * cfg.n_embd, cfg.n_embd, cfg.bias)
+        self.activation, self.gated = ACTIVATIONS[cfg.activation], cfg.gated
+        self.up = Linear(cfg.n_embd, (2 if cfg.gated else 1) * cfg.mlp_dim, cfg.bias)
+        self.out = Linear(cfg.mlp_dim, cfg.n_embd, cfg.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
-        x = F.gelu(x, approximate="tanh") if self.gelu else F.relu(x).square()
-        return self.out(x)
+        if self.gated:
+            gate, value = x.chunk(2, dim=-1)
+            return self.out(self.activation(gate) * value)
+        return self.out(self.activation(x))
 
 
 class Block(nn.Module):
@@ -122,7 +134,7 @@ class GPT(nn.Module):
         self.head = None if cfg.tie_embeddings else table(vocab_size)
 
         # As tables, since a compiled kernel would work the angles out again for every element.
-        angles = torch.arange(cfg.block_size)[:, None, None] * rope_rates(cfg.head_dim)
+        angles = torch.arange(cfg.block_size)[:, None, None] * rope_rates(cfg)
         self.cos = nn.Buffer(angles.cos(), persistent=False)
         self.sin = nn.Buffer(angles.sin(), persistent=False)
 
@@ -184,7 +196,7 @@ def plant_induction(model: GPT) -> None:
     """
     cfg, embedding = model.cfg, model.token_embedding.detach()
     lags, rank = min(2, cfg.kv_heads), min(cfg.head_dim // 2, cfg.n_embd // 6)
-    rates, group, scale = rope_rates(cfg.head_dim), cfg.n_head // cfg.kv_heads, 0.7
+    rates, group, scale = rope_rates(cfg), cfg.n_head // cfg.kv_heads, 0.7
 
     def head(attn: Any, h: int) -> list[Tensor]:
         """Views of kv head h and its first query head: q, k and v, each (head_dim, n_embd)."""

@@ -2,27 +2,25 @@
 
 python sample.py --init_from=RUN_DIR --prompt="def parse("
 python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
+python sample.py --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt="Why is ice cold?"
 """
 
-import codecs
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attention import facts
 from attention.kvcache import Decoder
 from config import Config
 from data.objective import Objective
 from model import GPT
-from store.settings import resolve
-from store.start import Start
 from system import cli
 from system.errors import UserError, one_line_errors, say
-from system.machine import Machine, naming_memory
+from system.machine import naming_memory
 
 SEPARATOR = "---------------"
 
@@ -50,7 +48,7 @@ def generate(
     """Yields the next token of each sample. The ids in `unused` are never drawn."""
     device, masks = model.head_weight.device, facts.layer_masks(cfg)
     generator = torch.Generator(device).manual_seed(cfg.seed)
-    objective = Objective.of(cfg)
+    objective, unused = Objective.of(cfg), unused.to(device)
 
     def read(context: Tensor, done: int) -> Decoder:
         """Starts afresh from `context`, whose last `done` or fewer tokens were generated."""
@@ -74,58 +72,31 @@ def generate(
             decoder.feed(tokens)
 
 
-def load(cfg: Config, start: Start, machine: Machine) -> GPT:
-    model = start.model(cfg, copy=False).to(machine.device).eval()
-    for module in model.modules():
-        if isinstance(module, nn.Linear):  # cast once, and not again for every token
-            module.to(machine.dtype)
-    return model
-
-
-def read_prompt(cfg: Config) -> str:
+def read_prompt(cfg: Config) -> Any:
     if cfg.prompt and cfg.prompt_file:
         raise UserError("give prompt or prompt_file, not both")
     try:
-        return Path(cfg.prompt_file).read_text("utf-8-sig") if cfg.prompt_file else cfg.prompt
+        text = Path(cfg.prompt_file).read_text("utf-8-sig") if cfg.prompt_file else cfg.prompt
     except UnicodeDecodeError as error:
         raise UserError(f"{cfg.prompt_file} is not UTF-8 ({error}); save it as that") from None
+    return [{"role": "user", "content": text}] if cfg.chat else text
 
 
 def sample(given: dict[str, Any]) -> None:
-    if not given.get("init_from"):
-        raise UserError("name a model: --init_from=RUN_DIR or --init_from=gpt2")
-    cfg, start = resolve(given)
-    tokenizer, machine = start.tokenizer(cfg), Machine(cfg)
-    model = load(cfg, start, machine)
+    from nanomask import load  # its models turn text into tokens, and call `generate` above
 
-    # Our runs saw end-of-text before every document; GPT-2 is usually prompted without it.
-    text = read_prompt(cfg)
-    lead = [tokenizer.eot] if start.checkpoint or not text else []
-    prompt = lead + tokenizer.encode(text).tolist()
-    if len(prompt) > cfg.block_size:
-        say(f"the model reads the last {cfg.block_size} of {len(prompt)} prompt tokens")
-    spelling = tokenizer.token_bytes
-    unused = [token for token, chars in enumerate(spelling) if not chars and token != tokenizer.eot]
-
-    samples: list[list[int]] = [[] for _ in range(cfg.num_samples)]
-    live, started = set(range(cfg.num_samples)), time.perf_counter()
-    stream = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span tokens
-    print(text, end="", flush=True)
-    never = torch.tensor(unused).long().to(machine.device)
-    for tokens in generate(model, prompt, cfg, never, start.progress):
-        live -= {i for i in live if tokens[i] == tokenizer.eot}
-        for i in live:
-            samples[i].append(tokens[i])
-        if 0 in live:
-            print(stream.decode(spelling[tokens[0]]), end="", flush=True)
-        if not live:
-            break
-    print(stream.decode(b"", final=True))
-    for tokens in samples[1:]:
-        print(SEPARATOR)
-        print(text + b"".join(spelling[token] for token in tokens).decode("utf-8", "replace"))
-    count, seconds = sum(map(len, samples)), time.perf_counter() - started
-    say(f"{count} tokens under mask={cfg.mask}, {count / seconds:,.1f} tokens/s")
+    model = load(given.pop("init_from", ""), **given)
+    prompt, steps, started = read_prompt(model.cfg), [], time.perf_counter()
+    echo = "" if model.cfg.chat else prompt
+    print(echo, end="", flush=True)
+    for texts in model.stream(prompt):
+        print(texts[0], end="", flush=True)
+        steps.append(texts)
+    print()
+    for i in range(1, model.cfg.num_samples):
+        print(SEPARATOR, echo + "".join(texts[i] for texts in steps), sep="\n")
+    count, seconds = model.generated, time.perf_counter() - started
+    say(f"{count} tokens under mask={model.cfg.mask}, {count / seconds:,.1f} tokens/s")
 
 
 if __name__ == "__main__":

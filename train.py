@@ -77,7 +77,7 @@ def train(given: dict[str, Any]) -> None:
     model = start.model(cfg).to(machine.device)
     if machine.compile:
         model.compile(fullgraph=attention.traceable)
-    run = RunFolder(cfg, machine, identity.experiment(cfg, data), origin)
+    run = RunFolder(cfg, machine, data, origin)
     summary = {
         "run": run.path,
         "model": f"{sum(p.numel() for p in model.parameters()):,} parameters on {machine}",
@@ -176,7 +176,7 @@ def open_stream(corpus: Corpus, cfg: Config) -> TrainingRows:
             f"data={cfg.data} gives {corpus.bounds[-1]:,} training tokens, too few for one batch; "
             f"lower global_batch_size={cfg.global_batch_size} or block_size={cfg.block_size}"
         )
-    return TrainingRows(corpus.bounds, cfg.block_size, cfg.seed, splits=corpus.splits)
+    return TrainingRows(corpus.bounds, cfg.block_size, cfg.seed, pairs=corpus.pairs)
 
 
 if __name__ == "__main__":

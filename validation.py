@@ -35,7 +35,7 @@ class Validation:
         if rows := Objective.of(self.cfg).suffix_rows(self.held_out.rows):
             _, suffix = self.totals(model, rows, progress)
         accuracy = {}
-        if self.held_out.corpus.splits is not None:
+        if self.held_out.corpus.pairs is not None:
             accuracy["val_exact_match"] = self.exact_match(
                 model, rows or self.held_out.rows, progress
             )
@@ -83,11 +83,12 @@ class Validation:
         """The token for each target in a suffix, of those that sampling may draw."""
         assert self.byte_lengths is not None  # pairs are always our own shards
         unused = torch.from_numpy(self.byte_lengths == 0).to(self.machine.device)
-        unused[self.held_out.corpus.eot] = False
+        unused[self.held_out.corpus.end] = False
         attends = self.attention.plan(batch.layout.at(progress))
         with self.machine.autocast():
             states = model.states(batch.inputs, batch.positions, attends)
-            logits = map(model.logits, states[batch.in_suffix].split(ops.CHUNK))
+            chunks = states[batch.in_suffix].split(ops.CHUNK)
+            logits = (model.logits(x)[:, : len(unused)] for x in chunks)
             return torch.cat([x.masked_fill(unused, -torch.inf).argmax(-1) for x in logits]).cpu()
 
     @torch.no_grad()

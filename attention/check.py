@@ -39,10 +39,8 @@ def check(attention: Attention, cfg: Config, machine: Machine) -> None:
 @torch.no_grad()
 def narrow_model(attention: Attention, cfg: Config) -> GPT:
     """With random weights, since a new model ignores its attention, and a layer for each mask."""
-    heads = max(2, *(mask.heads for mask in attention.masks))
-    cfg = replace(
-        cfg, n_head=heads, n_kv_head=int(cfg.kv_heads < cfg.n_head), n_embd=heads * cfg.head_dim
-    )
+    heads, grouped = max(2, *(m.heads for m in attention.masks)), int(cfg.kv_heads < cfg.n_head)
+    cfg = replace(cfg, n_head=heads, n_embd=heads * cfg.head_dim, n_kv_head=grouped, mlp_width=0)
     model = GPT(
         replace(cfg, n_layer=max(2, len(set(attention.masks))), mask="causal", window=1), VOCABULARY
     )

@@ -32,12 +32,16 @@ def repeat_heads(x: Tensor, n_head: int) -> Tensor:
     return x if x.shape[2] == n_head else x.repeat_interleave(n_head // x.shape[2], dim=2)
 
 
+def weights(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+    """(B, heads, queries, keys), as `visible` is."""
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, repeat_heads(k, q.shape[2])) / q.shape[-1] ** 0.5
+    return (scores + torch.where(visible, 0.0, -torch.inf)).softmax(-1)
+
+
 def reference(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Attention written out, to check the others against. `visible` is (B, heads, T, T)."""
-    k, v = repeat_heads(k, q.shape[2]), repeat_heads(v, q.shape[2])
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
-    weights = (scores + torch.where(visible, 0.0, -torch.inf)).softmax(-1)
-    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+    """Attention written out, to check the others against."""
+    v = repeat_heads(v, q.shape[2])
+    return torch.einsum("bhqk,bkhd->bqhd", weights(q, k, visible).to(v.dtype), v)
 
 
 def plan_dense(mask: Mask, layout: Layout, device: torch.device) -> Attend:

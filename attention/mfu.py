@@ -34,7 +34,7 @@ def share_of_peak(model: GPT, masks: list[Mask], batches: Batches) -> Callable[[
             layout = batch.layout.at(progress)
             keys = {mask: keys_per_query(mask, layout, batch.real) for mask in set(masks)}
             pairs = sum(keys[mask] for mask in masks)
-            flops += int(batch.real.sum()) * (per_token + 12 * cfg.n_embd * pairs)
+            flops += int(batch.real.sum()) * (per_token + 12 * cfg.n_head * cfg.head_dim * pairs)
         return flops / batches.own_tokens / ((machine.peak_flops or 1) * machine.world_size)
 
     return lambda step: at(cfg.progress_at(step - 1) if changes else 1.0)

@@ -69,7 +69,7 @@ def rate(folder: Path, text: str, size: int, repeats: int) -> None:
     write_corpus(path, text, size)
     documents = [json.loads(line)["text"] for line in path.read_text().splitlines()]
     batches = [documents[at : at + 64] for at in range(0, len(documents), 64)]
-    encode = tokenizer._encoding.encode_to_numpy  # tiktoken's quickest call: it builds no lists
+    encode = tokenizer._tiktoken.encode_to_numpy  # tiktoken's quickest call: it builds no lists
 
     def count(batch: list[str]) -> int:
         return sum(len(encode(document, disallowed_special=())) for document in batch)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,23 @@ import torch
 from bench.common import race, script
 from bench.training import TOY, synthetic
 from export import export
-from sample import generate, load
-from store import gpt2
-from store.settings import resolve
-from system.machine import Machine
+from nanomask import load
+from sample import generate
+
+OPEN_MODELS = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
-def compare(label: str, ours: object, theirs: Path, new: int, **settings: Any) -> None:
+def compare(label: str, ours: object, theirs: object, new: int, **settings: Any) -> None:
     from transformers import AutoModelForCausalLM
 
-    cfg, start = resolve({"init_from": str(ours), "max_new_tokens": new} | settings)
-    machine = Machine(cfg)
-    model = load(cfg, start, machine)
+    model = load(str(ours), max_new_tokens=new, **settings)
+    cfg, machine = model.cfg, model.machine
     peer = AutoModelForCausalLM.from_pretrained(theirs, dtype=machine.dtype).to(machine.device)
     prompt = torch.arange(32, 64, device=machine.device).repeat(cfg.num_samples, 1)
     options = {"do_sample": True, "temperature": cfg.temperature, "top_k": cfg.top_k}
     options |= {"min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
     jobs = {
-        "ours": lambda: list(generate(model, prompt[0].tolist(), cfg, prompt[0, :0])),
+        "ours": lambda: list(generate(model.gpt, prompt[0].tolist(), cfg, prompt[0, :0])),
         "theirs": lambda: peer.generate(prompt, attention_mask=torch.ones_like(prompt), **options),
     }
     rate = {name: cfg.num_samples * new / s for name, s in race(jobs, 3).items()}
@@ -47,8 +47,8 @@ def on_cpu(folder: Path, toy: bool) -> None:
     for samples in (1, 16):
         where = folder / "demo", folder / "exported"
         compare("demo model", *where, 8 if toy else 224, num_samples=samples, device="cpu")
-    for samples in () if toy else (1, 8):
-        compare("GPT-2", "gpt2", gpt2.download("gpt2"), 224, num_samples=samples, device="cpu")
+    for name, samples in () if toy else product(OPEN_MODELS, (1, 8)):
+        compare(name, name, name, 64, num_samples=samples, device="cpu")
 
 
 def on_gpu(folder: Path, toy: bool) -> None:

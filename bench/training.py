@@ -27,7 +27,6 @@ from data import prepare
 from data.batches import Batches, ahead, training_steps
 from data.packing import Piece, TrainingRows
 from optim import parameter_groups
-from store import gpt2
 from store.settings import resolve
 from system import cli, engine
 from system.machine import Machine
@@ -107,11 +106,8 @@ def step(folder: Path, toy: bool) -> None:
     for tokenizer, rows, size, rounds in (("bytes", 1, 4096, 30), ("gpt2", 4, 1024, 5)):
         settings = SMALL | synthetic(folder, tokenizer, 512)
         settings |= TOY if toy else {"global_batch_size": rows, "block_size": size}
-        plain = gpt2.SWITCHES | {
-            "optimizer": "adamw",
-            "learning_rate": 6e-4,
-            "document_mask": False,
-        }
+        plain = cli.Parser(None, cli.TRAIN_KEYS).settings(["gpt2_switches.yaml"])
+        plain["document_mask"] = False
         jobs: dict[str, Callable] = {name: Training(settings | {"mask": name}) for name in MASKS}
         jobs["GPT-2 switches"] = Training(settings | plain, plan_sdpa)
         jobs["transformers"] = transformers_step(settings)

@@ -50,7 +50,11 @@ def fetch(corpus: Corpus, rows: list[Row]) -> tuple[np.ndarray, list[Row]]:
             pieces.append(piece._replace(start=at))
             at += piece.length + 1
         moved.append(pieces)
-    return corpus.take(np.concatenate(positions)), moved
+    tokens = corpus.take(np.concatenate(positions))
+    starts = np.array([0, *(piece.start for row in moved for piece in row)])
+    leads = starts[tokens[starts] == corpus.eot]
+    tokens[tokens == corpus.eot], tokens[leads] = corpus.end, corpus.lead
+    return tokens, moved
 
 
 def collate(tokens: np.ndarray, rows: list[Row], cfg: Config, device: torch.device) -> Batch:

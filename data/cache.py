@@ -2,14 +2,16 @@
 
 import functools
 import hashlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from system import errors
+from system import errors, source
 from system.errors import UserError
 from system.files import replacing
 
@@ -48,6 +50,22 @@ def built(path: Path, write: Callable[[BinaryIO], None]) -> Path:
                 with replacing(path) as partial, partial.open("wb") as file:
                     write(file)
     return path
+
+
+def of_model_folder(folder: Path, read: Callable[[Path], Any], code: str) -> Any:
+    """What `read`, in the file `code`, gets from transformers, whose import takes seconds."""
+
+    def write(file: BinaryIO) -> None:
+        try:
+            file.write(json.dumps(read(folder)).encode())
+        except UserError:
+            raise
+        except Exception as error:  # json, tokenizers and transformers each raise their own kinds
+            raise UserError(f"transformers cannot read {folder}: {error!r}") from error
+
+    files = sorted(p for p in folder.iterdir() if p.is_file() and p.suffix != ".safetensors")
+    key = stamps(files), source.digest(code), metadata.version("transformers")
+    return json.loads(built(entry(read.__name__, key), write).read_bytes())
 
 
 @functools.cache

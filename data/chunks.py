@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from data.tokenizer import Chat
 from system.errors import UserError
 
 
@@ -13,28 +14,28 @@ class Chunk(NamedTuple):
     more: bool = False  # the next chunk continues it
     group: str = ""  # documents of one group are all trained on, or all held out
     notes: dict[str, int] | None = None  # the counts when it was read
-    prompt: str | None = None  # of a pair, whose text is then the answer
+    prompt: str | Chat | None = None  # of a pair, whose text is then the answer
+    continues: bool = False  # it is an answer, or a later part of its document
 
 
-def pair(prompt: str, answer: str, group: str = "") -> Chunk:
-    return Chunk(answer, group=f"prompt {group or prompt}", prompt=prompt)
+def pair(prompt: str, answer: str) -> Chunk:
+    return Chunk(answer, group=f"prompt {prompt}", prompt=prompt, continues=True)
 
 
 def chat(messages: Any, where: object) -> list[Chunk]:
     """Each of the assistant's turns, as the answer to all that came before it."""
-    history, pairs, opening = "", [], ""
     try:
-        for turn in json.loads(messages) if isinstance(messages, str) else messages:
-            role = turn["role"].strip().capitalize()
-            history += f"{role}:\n"
-            if role == "Assistant":
-                pairs.append((history, turn["content"]))
-            history += turn["content"] + "\n\n"
-            if role == "User":
-                opening = opening or history
+        turns = [
+            turn | {"role": turn["role"].strip().lower(), "content": "" + turn["content"]}
+            for turn in (json.loads(messages) if isinstance(messages, str) else messages)
+        ]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{where}: {messages!r:.60} is not a chat; write it as a JSON list of "
             '{"role": TEXT, "content": TEXT}'
         ) from None
-    return [pair(prompt, answer, group=opening) for prompt, answer in pairs]
+    roles = [turn["role"] for turn in turns]
+    opening = turns[: roles.index("user") + 1] if "user" in roles else turns[:1]
+    group = f"chat {[(turn['role'], turn['content']) for turn in opening]}"
+    answers = (i for i, role in enumerate(roles) if role == "assistant")
+    return [Chunk(turns[i]["content"], False, group, None, turns[:i], True) for i in answers]

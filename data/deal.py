@@ -30,23 +30,23 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 BUCKETS = 1 << 16
 FEW = 10  # up to this many distinct documents, validation takes the end of the text
 SHORTFALL = 0.25  # whole documents may miss val_fraction by this share of it before one is cut
-ENTRY = struct.Struct("<Hqi")  # a document's bucket, its tokens, and a pair's split or else 0
-Encoded = tuple[Chunk, np.ndarray, int]  # with its ids, and its split as in ENTRY
+ENTRY = struct.Struct("<Hqii")  # a document's bucket and tokens, and a row of Corpus.pairs or 0, 0
+Encoded = tuple[Chunk, np.ndarray, int, int]  # with its ids, and that row
 PROGRESS = "progress.json"
 SAVE_SECONDS = 1.0  # progress is saved at the end of a file, but no more often than this
 
 
 def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
     """Goes on from what an interrupted call with the same source and settings left in `work`."""
-    width = 2 if tokenizer.vocab_size <= 1 << 16 else 4
-    eot = tokenizer.eot.to_bytes(width, "little")
+    width = 2 if max(tokenizer.vocab_size - 1, tokenizer.separator) < 1 << 16 else 4
+    eot = tokenizer.separator.to_bytes(width, "little")
     train, val = (shards.Writer(folder, side, width) for side in ("train", "val"))
     work.mkdir(parents=True, exist_ok=True)
     with (work / "tokens").open("a+b") as tokens, (work / "ledger").open("a+b") as ledger:
         notes = spool(cfg, tokenizer, width, tokens, ledger, work / PROGRESS)
         sizes: dict[int, int] = {}  # tokens by bucket, latest seen last
         is_pair = set()
-        for bucket, length, split in entries(ledger):
+        for bucket, length, _, split in entries(ledger):
             sizes[bucket] = sizes.pop(bucket, 0) + length
             is_pair.add(split > 0)
         if len(is_pair) > 1:
@@ -54,11 +54,11 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) ->
             raise UserError(f"{cfg.data} mixes pairs with plain text; give files of one kind")
         shares = validation_shares(sizes, cfg.val_fraction, may_cut=not any(is_pair))
         tokens.seek(0)
-        for bucket, length, split in entries(ledger):
+        for bucket, length, begin, split in entries(ledger):
             held_out = round(length * shares.get(bucket, 0))
             for writer, count in ((train, length - held_out), (val, held_out)):
                 if count and split:
-                    writer.splits.append(split)
+                    writer.pairs.extend([begin, split])
                 for done in range(0, count, shards.BLOCK_TOKENS):
                     block = tokens.read(min(count - done, shards.BLOCK_TOKENS) * width)
                     writer.write(block if done else eot + block)
@@ -104,14 +104,14 @@ def spool(
     room, checksum, length = max(0, (limit or math.inf) - kept), 0, 0
     with tqdm(initial=kept, total=limit, unit="tok", unit_scale=True, disable=None) as bar:
         while room and (first := next(files, None)):
-            for chunk, ids, split in encoded(until_next_save(first), tokenizer, width):
+            for chunk, ids, begin, split in encoded(until_next_save(first), tokenizer, width):
                 ids = ids if len(ids) <= room or split else ids[: int(room)]  # a pair stays whole
                 tokens.write(ids.data)
                 bar.update(len(ids))
                 checksum = zlib.crc32(chunk.group.encode(errors="replace") or ids.data, checksum)
                 length, room = length + len(ids), max(0, room - len(ids))
                 if not chunk.more or not room:
-                    ledger.write(ENTRY.pack(checksum % BUCKETS, length, split))
+                    ledger.write(ENTRY.pack(checksum % BUCKETS, length, begin, split))
                     checksum = length = 0
                 if not room:
                     notes = Counter(chunk.notes)  # what was read ahead does not count
@@ -142,20 +142,30 @@ def restore(path: Path, spools: list[IO[bytes]]) -> tuple[int, Counter[str]]:
 def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterator[Encoded]:
     """In order, with a bounded number of batches in flight. tiktoken releases the GIL."""
 
+    def spelled(chunk: Chunk) -> Chunk:
+        if chunk.prompt is None or isinstance(chunk.prompt, str):
+            return chunk
+        prompt = tokenizer.chat(chunk.prompt)
+        whole = tokenizer.chat([*chunk.prompt, {"role": "assistant", "content": chunk.text}], True)
+        answer = whole.removeprefix(prompt) if whole.startswith(prompt) else chunk.text
+        return chunk._replace(text=answer, prompt=prompt)
+
     def encode(batch: list[Chunk]) -> list[Encoded]:
         done, dtype = [], np.dtype(f"<u{width}")
-        for chunk, ids in zip(batch, tokenizer.encode_all([chunk.text for chunk in batch])):
-            split = 0
+        texts, continues = [c.text for c in batch], [c.continues for c in batch]
+        for chunk, ids in zip(batch, tokenizer.encode_all(texts, continues)):
+            begin = split = 0
             if chunk.prompt is not None:  # by itself, as in sampling: no token spans the split
-                prompt = tokenizer.encode(chunk.prompt)
-                ids, split = np.concatenate([prompt, ids]), 1 + len(prompt)
-            done.append((chunk, ids.astype(dtype), split))
+                prompt = tokenizer.encode(str(chunk.prompt))
+                begin, split = int(tokenizer.opens_itself(prompt)), 1 + len(prompt)
+                ids = np.concatenate([prompt, ids])
+            done.append((chunk, ids.astype(dtype), begin, split))
         return done
 
     pending: deque[Future] = deque()
     with ThreadPoolExecutor(CORES) as pool:
         batch, size = [], 0
-        for chunk in chunks:
+        for chunk in map(spelled, chunks):
             batch.append(chunk)
             size += len(chunk.text) + len(chunk.prompt or "") + 100  # a short one costs more
             if size >= sources.CHUNK_CHARS:

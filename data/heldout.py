@@ -15,12 +15,12 @@ MOST_TRAINED = 0.9  # beyond this share, what is left is only what the search mi
 
 
 def shuffled_pieces(
-    bounds: np.ndarray, cfg: Config, rng: np.random.Generator, splits: np.ndarray | None = None
+    bounds: np.ndarray, cfg: Config, rng: np.random.Generator, pairs: np.ndarray | None = None
 ) -> np.ndarray:
     n, size = len(bounds) - 1, cfg.block_size
     documents = shuffled(n, rng, 0, min(n, cfg.eval_tokens or n))
-    if splits is not None:
-        return rng.permutation(whole_pairs(bounds, splits, documents, size))
+    if pairs is not None:
+        return rng.permutation(whole_pairs(bounds, pairs, documents, size))
     starts, ends = bounds[documents], bounds[documents + 1]
     return rng.permutation(cut(starts, ends - starts, size, size))
 
@@ -53,7 +53,7 @@ class HeldOut:
     def __init__(self, data: Data, cfg: Config) -> None:
         require_pairs_fit(data, cfg)
         self.corpus, self.cfg, rng = data.val, cfg, np.random.default_rng(0)
-        pieces = shuffled_pieces(data.val.bounds, cfg, rng, data.val.splits)
+        pieces = shuffled_pieces(data.val.bounds, cfg, rng, data.val.pairs)
         trained = touching(pieces, trained_spans(data, cfg))
         self.trained_share = np.average(trained, weights=pieces[:, 1])
         if not cfg.lookahead_scoring:  # else the targets are those of version 0.1
@@ -67,7 +67,7 @@ class HeldOut:
             pieces = pieces[~trained]
         packed = validation_rows(pieces, cfg, rng)
         self.rows = list(packed)
-        identity = f"{data.val.fingerprint} {cfg.tokenizer} {cfg.block_size}".encode()
+        identity = f"{data.val.fingerprint} {data.tokenizer.identity} {cfg.block_size}".encode()
         self.fingerprint = hashlib.sha256(identity + packed.pieces.tobytes()).hexdigest()[:16]
 
     def __str__(self) -> str:

@@ -1,12 +1,16 @@
-"""The files of a data set on the Hugging Face hub."""
+"""The files of a data set or a model on the Hugging Face hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from data import cache
 from system.errors import UserError
 from system.files import write_text
+
+SHORT_NAMES = {f"gpt2{x}": f"openai-community/gpt2{x}" for x in ("", "-medium", "-large", "-xl")}
+SHORT_NAMES["distilgpt2"] = "distilbert/distilgpt2"
 
 
 class Listing(NamedTuple):
@@ -54,3 +58,37 @@ def download(name: str, file: str) -> Path:
                 f"{file} of {name} could not be downloaded; check the network and the disk, and "
                 f"run again to go on from this file: {error}"
             ) from error
+
+
+def model_folder(name: str, failure: str, weights: bool = False) -> Path:
+    """The folder of this name, or else a copy of the hub's, which is fetched only once."""
+    if Path(name).is_dir() and (name not in SHORT_NAMES or Path(name, "config.json").exists()):
+        return Path(name)
+    if name not in SHORT_NAMES and not is_id(name):
+        raise UserError(f"{failure}: there is no such folder, and a hub id is owner/name")
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]
+    patterns += ["model*.safetensors"] if weights else []
+    note = cache.entry("model", name, weights)
+    with cache.locked(note):
+        if not is_fetched(name, weights):
+            try:
+                where = SHORT_NAMES.get(name, name)
+                folder = snapshot_download(where, allow_patterns=patterns, ignore_patterns="*/*")
+            except Exception as error:
+                raise UserError(f"{failure}, and the hub did not give it: {error}") from error
+            write_text(note, str(folder))
+    return Path(note.read_text())
+
+
+def is_fetched(name: str, weights: bool = False) -> bool:
+    note = cache.entry("model", name, weights)  # names the folder of a finished download
+    return note.exists() and any(
+        Path(note.read_text()).glob("*.safetensors" if weights else "*.json")
+    )
+
+
+def is_id(name: str) -> bool:
+    """`out/run` is a mistyped path if there is a folder `out`, and is then not sent to the hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()

@@ -32,7 +32,7 @@ def trained_spans(data: Data, cfg: Config) -> np.ndarray:
         from store.start import ancestors  # it imports the model, which a report does without
 
         for start in ancestors(cfg):
-            fingerprints += ancestor(start, data.train, Tokenizer(cfg.tokenizer))
+            fingerprints += ancestor(start, data.train, data.tokenizer)
     found = [shared(data.val, fingerprint) for fingerprint in fingerprints]
     return np.concatenate([np.zeros((0, 2), np.int64), *found])
 
@@ -81,11 +81,11 @@ def hashed(corpus: Corpus, with_passages: bool = True) -> Iterator[tuple[np.ndar
         first, last = np.searchsorted(bounds[:-1], [at, at + BLOCK])
         starts = np.concatenate([picked, bounds[first:last] - at])
         ends = np.concatenate([picked + PASSAGE, bounds[first + 1 : last + 1] - at])
-        if corpus.splits is not None:  # each prompt too
+        if corpus.pairs is not None:  # each prompt too
             leads = bounds[first:last] - at
             starts, ends = (
                 np.append(starts, leads),
-                np.append(ends, leads + corpus.splits[first:last]),
+                np.append(ends, leads + corpus.pairs[first:last, 1]),
             )
         starts, ends = starts[ends <= len(tokens)], ends[ends <= len(tokens)]
         yield (sums[ends] - sums[starts]) * inverses[starts], at + np.column_stack([starts, ends])
@@ -93,11 +93,11 @@ def hashed(corpus: Corpus, with_passages: bool = True) -> Iterator[tuple[np.ndar
 
 def evidence(val: Corpus) -> tuple[np.ndarray, np.ndarray]:
     """The hashes and spans that neither chance nor boilerplate would put in other text."""
-    hashes, spans = map(np.concatenate, zip(*hashed(val, with_passages=val.splits is None)))
+    hashes, spans = map(np.concatenate, zip(*hashed(val, with_passages=val.pairs is None)))
     _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
     common = copies[which] >= BOILERPLATE
-    if val.splits is not None:  # a short prompt counts, and a passage that prompts share does not
-        shared_by_most = common & (2 * copies[which] >= len(val.splits))  # such as an empty prompt
+    if val.pairs is not None:  # a short prompt counts, and a passage that prompts share does not
+        shared_by_most = common & (2 * copies[which] >= len(val.pairs))  # such as an empty prompt
         return hashes[~shared_by_most], spans[~shared_by_most]
     _, counts = np.unique(val.read(0, min(BLOCK, val.bounds[-1])), return_counts=True)
     shares = counts / counts.sum()

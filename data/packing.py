@@ -78,11 +78,12 @@ def with_splits(pieces: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def whole_pairs(
-    bounds: np.ndarray, splits: np.ndarray, documents: np.ndarray, size: int
+    bounds: np.ndarray, pairs: np.ndarray, documents: np.ndarray, size: int
 ) -> np.ndarray:
     """(pieces, 3): the start, length and split of each of these pairs that fits in a row."""
-    starts, ends = bounds[documents], bounds[documents + 1]
-    return np.column_stack([starts, ends - starts, splits[documents]])[ends - starts <= size]
+    begins, splits = pairs[documents].T
+    starts, ends = bounds[documents] + begins, bounds[documents + 1]
+    return np.column_stack([starts, ends - starts, splits - begins])[ends - starts <= size]
 
 
 def shuffled(n: int, rng: np.random.Generator, lo: int, hi: int) -> np.ndarray:
@@ -100,9 +101,9 @@ class TrainingRows:
         size: int,
         seed: int,
         cursor: Cursor = (0, 0, 0),
-        splits: np.ndarray | None = None,
+        pairs: np.ndarray | None = None,
     ) -> None:
-        self.bounds, self.size, self.seed, self.splits = bounds, size, seed, splits
+        self.bounds, self.size, self.seed, self.pairs = bounds, size, seed, pairs
         documents, tokens = len(bounds) - 1, int(bounds[-1] - bounds[0])
         self.n_buffers = max(1, min(documents // BUFFER_DOCUMENTS, tokens // size // BUFFER_ROWS))
         self.seek(cursor)
@@ -114,12 +115,12 @@ class TrainingRows:
         documents = shuffled(n, np.random.default_rng([self.seed, self.epoch, 0]), lo, hi)
 
         rng = np.random.default_rng([self.seed, self.epoch, 1 + self.buffer])
-        if self.splits is None:
+        if self.pairs is None:
             starts, ends = self.bounds[documents], self.bounds[documents + 1]
             first = rng.integers(1, self.size, len(documents), endpoint=True)
             pieces = with_splits(cut(starts, ends - starts, first, self.size), rng)
         else:
-            pieces = whole_pairs(self.bounds, self.splits, documents, self.size)
+            pieces = whole_pairs(self.bounds, self.pairs, documents, self.size)
         self.rows = Rows(pieces, self.size)
         self.order = rng.permutation(len(self.rows))
 
@@ -139,7 +140,7 @@ class TrainingRows:
 
     def __str__(self) -> str:
         fill = self.rows.pieces[:, 1].sum() / (len(self.rows) * self.size)
-        kind = "documents" if self.splits is None else "pairs"
+        kind = "documents" if self.pairs is None else "pairs"
         several = (self.rows.counts > 1).mean()
         return (
             f"{len(self.bounds) - 1:,} {kind}, {self.bounds[-1] - self.bounds[0]:,} tokens; "

@@ -17,7 +17,7 @@ import numpy as np
 
 from config import Config, keys
 from data import cache, deal, hub, sources
-from data.shards import SPLITS, Corpus, open_shard
+from data.shards import PAIRS, Corpus, open_shard
 from data.sources import MANIFEST
 from data.tokenizer import Tokenizer
 from system import cli
@@ -28,7 +28,7 @@ from system.source import digests
 FORMAT, PLAIN_FORMAT = 2, 1  # a reader of the second would take pairs for plain text
 FEW_PAIRS, FEW_SHARE = 5, 0.01  # that may be too long for block_size
 LENGTHS = "byte_lengths.npy"
-OUR_NAMES = re.compile(rf"(train|val)_(\d{{6}}\.bin|splits\.int32)|{re.escape(LENGTHS)}")
+OUR_NAMES = re.compile(rf"(train|val)_(\d{{6}}\.bin|pairs\.int32)|{re.escape(LENGTHS)}")
 SIDE = re.compile(r".*(?<![a-z])(train|val)(?:id|idation)?(?![a-z]).*\.bin$")  # the last such word
 FOR_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
 
@@ -38,6 +38,7 @@ class Data:
     train: Corpus
     val: Corpus
     byte_lengths: np.ndarray | None  # bytes of text per token id; None for foreign shards
+    tokenizer: Tokenizer
 
 
 def load(cfg: Config, tokenizer: Tokenizer) -> Data:
@@ -47,12 +48,11 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     if paths[-1].is_file() and (cfg.val_data or cfg.val_fraction == 1):
         val = [paths[-1]]
     manifest = read_manifest(paths[-1])
-    eot = manifest["eot"] if manifest else tokenizer.eot
-    vocab_size = manifest["vocab_size"] if manifest else tokenizer.vocab_size
     data = Data(
-        Corpus(shards[0], eot, vocab_size, splits_file(shards[0])),
-        Corpus(val, eot, vocab_size, splits_file(val)),
+        open_corpus(shards[0], tokenizer),
+        open_corpus(val, tokenizer),
         np.load(folder_of(paths[-1]) / LENGTHS) if manifest else None,
+        tokenizer,
     )
     if len(data.val.bounds) < 2:
         raise UserError(
@@ -64,17 +64,25 @@ def load(cfg: Config, tokenizer: Tokenizer) -> Data:
     return data
 
 
-def splits_file(shards: list[Path]) -> Path | None:
-    """If these shards hold pairs."""
-    names = read_manifest(shards[0]).get("files", []) if shards else []
-    name = SPLITS.format(shards[0].name.partition("_")[0]) if names else ""
-    return shards[0].with_name(name) if name in names else None
+def open_corpus(shards: list[Path], tokenizer: Tokenizer) -> Corpus:
+    separator, pairs = tokenizer.eot, None
+    if shards and (manifest := read_manifest(shards[0])):
+        name = PAIRS.format(shards[0].name.partition("_")[0])
+        pairs = shards[0].with_name(name) if name in manifest["files"] else None
+        separator = manifest["eot"]
+    elif shards and open_shard(shards[0]).read(0, 1).tolist() == [tokenizer.lead]:
+        separator = tokenizer.lead  # as llm.c writes Llama 3's
+    corpus = Corpus(shards, separator, max(tokenizer.vocab_size, separator + 1), pairs)
+    corpus.lead, corpus.end = tokenizer.lead, tokenizer.eot
+    return corpus
 
 
 def require_pairs_fit(data: Data, cfg: Config) -> None:
     """A pair is never cut, so one that is longer than a row is left out."""
     sides = {"validation": data.val} | ({} if cfg.eval_only else {"training": data.train})
-    lengths = {side: np.diff(c.bounds) for side, c in sides.items() if c.splits is not None}
+    lengths = {
+        s: np.diff(c.bounds) - c.pairs[:, 0] for s, c in sides.items() if c.pairs is not None
+    }
     counts = {side: int((n > cfg.block_size).sum()) for side, n in lengths.items()}
     if not any(counts.values()):
         return
@@ -154,7 +162,10 @@ def ready(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
 
 
 def cache_entry(cfg: Config, tokenizer: Tokenizer) -> Path:
-    settings = cfg.group("data") | {"data": sources.identity(cfg.data), "tokenizer": tokenizer.name}
+    settings = cfg.group("data") | {
+        "data": sources.identity(cfg.data),
+        "tokenizer": tokenizer.identity,
+    }
     # The tokenizers and readers. An edit to the tasks shows in a task's identity, and in no other.
     code = digests("data/prepare.py", skipping=("system/", "config.py", "data/tasks.py"))
     return cache.entry("corpus", FORMAT, settings, code)
@@ -166,10 +177,11 @@ def require_tokenizer(path: Path, tokenizer: Tokenizer) -> None:
             f"{path} is in nanoGPT's character vocabulary (meta.pkl), which is not read; "
             "give its text instead: --data=input.txt --tokenizer=bytes"
         )
-    made_by = read_manifest(path).get("tokenizer", tokenizer.name)
-    if made_by != tokenizer.name:
+    manifest = read_manifest(path)
+    made_by = manifest.get("tokenizer")
+    if manifest and manifest.get("tokenizer_identity", made_by) != tokenizer.identity:
         raise UserError(
-            f"{path} was prepared with tokenizer={made_by}, not {tokenizer.name}; "
+            f"{path} was prepared with tokenizer={made_by}, which differs from {tokenizer.name}; "
             f"use --tokenizer={made_by} or prepare it again"
         )
 
@@ -189,7 +201,7 @@ def download(cfg: Config, tokenizer: Tokenizer) -> tuple[Path, list[Path]]:
         side = "val" if cfg.val_fraction else "train"
         raise UserError(f"{cfg.data} has no *{side}*.bin shard; change --data or --val_data")
     beside = [name for name in names if name in (MANIFEST, LENGTHS, "meta.pkl")]
-    beside += [name for name in names if name.endswith(SPLITS.format(""))]
+    beside += [name for name in names if name.endswith(PAIRS.format(""))]
     for name in beside + (val or train[:1]):
         folder = hub.download(cfg.data, name).parent
     require_tokenizer(folder, tokenizer)
@@ -211,7 +223,7 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: 
     for path in folder.glob("*"):
         if OUR_NAMES.fullmatch(path.name) and path.name not in old:
             raise UserError(f"{path} is in the way and is not nanomask's; choose another --out_dir")
-    byte_lengths = np.array([len(text) for text in tokenizer.token_bytes], np.int32)
+    byte_lengths = np.array([len(text) for text in tokenizer.vocabulary.tokens], np.int32)
     staging = folder / ".nanomask-partial"
     created = [path for path in (staging, *staging.parents) if not path.exists()]
     revisions = [hub.latest(cfg.data).revision for cfg in configs if sources.on_hub(cfg.data)]
@@ -224,8 +236,10 @@ def prepare(configs: Sequence[Config], tokenizer: Tokenizer, folder: Path, key: 
         np.save(staging / LENGTHS, byte_lengths)
         sync(staging / LENGTHS)
         new = sorted(path.name for path in staging.iterdir() if path != work)
-        version = FORMAT if any(staging.glob(SPLITS.format("*"))) else PLAIN_FORMAT
-        manifest = {"format": version, "tokenizer": tokenizer.name, "eot": tokenizer.eot}
+        version = FORMAT if any(staging.glob(PAIRS.format("*"))) else PLAIN_FORMAT
+        manifest = {"format": version, "tokenizer": tokenizer.name, "eot": tokenizer.separator}
+        if tokenizer.identity != tokenizer.name:
+            manifest["tokenizer_identity"] = tokenizer.identity
         manifest |= {"vocab_size": tokenizer.vocab_size, "sources": [cfg.data for cfg in configs]}
         write_text(
             folder / MANIFEST, json.dumps(manifest | {"finished": False, "files": old + new})

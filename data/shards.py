@@ -18,7 +18,7 @@ from system.files import replacing
 HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
 MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token
 HEADERLESS = ("train.bin", "val.bin")
-SPLITS = "{}_splits.int32"  # beside one side's shards of pairs: where each answer begins
+PAIRS = "{}_pairs.int32"  # beside one side's shards of pairs: see Corpus
 SHARD_TOKENS = 100_000_000
 BLOCK_TOKENS = 1 << 20  # the most that is held in memory while scanning or copying
 DIGEST_BYTES = 32
@@ -71,7 +71,7 @@ class Writer:
     def __init__(self, folder: Path, side: str, width: int) -> None:
         self.folder, self.side, self.width = folder, side, width
         self.file: BinaryIO | None = None
-        self.tokens, self.splits = 0, array("i")
+        self.tokens, self.pairs = 0, array("i")
 
     def write(self, data: bytes) -> None:
         while data:
@@ -87,9 +87,9 @@ class Writer:
 
     def finish(self) -> None:
         self.close()
-        if self.splits:
-            with replacing(self.folder / SPLITS.format(self.side)) as partial:
-                partial.write_bytes(self.splits)
+        if self.pairs:
+            with replacing(self.folder / PAIRS.format(self.side)) as partial:
+                partial.write_bytes(self.pairs)
 
     def close(self) -> None:
         if self.file:
@@ -106,13 +106,15 @@ class Corpus:
     """The shards of one side as a stream that begins and ends with end-of-text, real or supplied.
 
     `bounds` holds the position of every end-of-text, so document i has the inputs
-    stream[bounds[i]:bounds[i + 1]] and the targets one further on. Pairs also have `splits`.
+    stream[bounds[i]:bounds[i + 1]] and the targets one further on. A row of `pairs` says where,
+    from there, the inputs begin (at 1 if the prompt needs no lead) and where the answer does.
+    The model reads end-of-text as `lead`, and is to predict it as `end`.
     """
 
     def __init__(
-        self, paths: Sequence[Path], eot: int, vocab_size: int, splits: Path | None = None
+        self, paths: Sequence[Path], eot: int, vocab_size: int, pairs: Path | None = None
     ) -> None:
-        self.eot = eot
+        self.eot = self.lead = self.end = eot
         self.shards = [shard for shard in map(open_shard, paths) if shard.length]
         for shard in self.shards:
             if eot > np.iinfo(shard.dtype).max:
@@ -125,13 +127,13 @@ class Corpus:
         cache.built(index, lambda file: self.write_index(file, vocab_size))
         self.fingerprint = np.fromfile(index, np.uint8, DIGEST_BYTES).tobytes().hex()
         self.bounds: np.ndarray = np.memmap(index, np.int64, "r", DIGEST_BYTES)
-        self.splits: np.ndarray | None = None
-        if splits:
-            if splits.stat().st_size != 4 * (len(self.bounds) - 1):
-                raise UserError(f"{splits} does not fit its shards; use all, or prepare them again")
-            self.splits = np.memmap(splits, np.int32, "r")
+        self.pairs: np.ndarray | None = None
+        if pairs:
+            if pairs.stat().st_size != 8 * (len(self.bounds) - 1):
+                raise UserError(f"{pairs} does not fit its shards; use all, or prepare them again")
+            self.pairs = np.memmap(pairs, np.int32, "r").reshape(-1, 2)
             digest = hashlib.sha256(self.fingerprint.encode())
-            digest.update(self.splits.data)
+            digest.update(self.pairs.data)
             self.fingerprint = digest.hexdigest()
 
     def write_index(self, file: BinaryIO, vocab_size: int) -> None:

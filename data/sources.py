@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from config import Config
-from data import cache, stdlib, tables, tasks
+from data import cache, hub, stdlib, tables, tasks
 from data.chunks import Chunk, pair
 from system.errors import UserError
 from system.source import digests
@@ -48,8 +48,7 @@ def local(source: str) -> Path | None:
         return None
     if source and (path.is_file() or path.is_dir()):
         return path
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists()
-    if is_id and suffix(path) not in (*SUFFIXES, *UNREADABLE, ".bin"):
+    if hub.is_id(source) and suffix(path) not in (*SUFFIXES, *UNREADABLE, ".bin"):
         return None
     raise UserError(f"no file or folder {source!r}; a hub data set is named owner/name")
 
@@ -100,7 +99,7 @@ def without_blanks(chunks: Iterator[Chunk], notes: Counter[str]) -> Iterator[Chu
     inside = False
     for chunk in chunks:
         if inside or chunk.more or chunk.prompt or (chunk.text and not chunk.text.isspace()):
-            yield Chunk(chunk.text, chunk.more, chunk.group, dict(notes), chunk.prompt)
+            yield Chunk(*chunk[:3], dict(notes), chunk.prompt, inside or chunk.continues)
         else:
             notes["records skipped for having no text"] += 1
         inside = chunk.more

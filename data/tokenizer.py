@@ -1,109 +1,142 @@
-"""Text to token ids: UTF-8 bytes, GPT-2, or another tiktoken encoding, loaded on first use."""
+"""Text to token ids and back: UTF-8 bytes, a tiktoken encoding, or an open model's tokenizer."""
 
 import hashlib
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from data import hub
+from data.vocabulary import EOT_TEXT, KNOWN_EOT, Vocabulary, backend_of, named, to_transformers
 from system.errors import UserError
 
-KNOWN_EOT = {"bytes": 256, "gpt2": 50256}  # in both it is the last id
-EOT_TEXT = "<|endoftext|>"
-GPT2_FILES = ("merges.txt", "vocab.json")
-# Of the tokens and not of the files, which transformers lays out anew when it saves them.
-GPT2_SHA256 = "f5f299f91c3753a53068cda7a6ab8e10244a9996c48fefd3862917ecd7e25cc7"
 SURROGATE = re.compile("[\ud800-\udfff]")
+# The three ways in which a tokenizer.json puts a blank before a text, and each one turned off.
+NO_BLANK = {
+    r'"prepend_scheme":"\w+"': '"prepend_scheme":"never"',
+    '"prepend":"▁"': '"prepend":""',
+    '"add_prefix_space":true': '"add_prefix_space":false',
+}
+Chat = Sequence[dict[str, str]]  # each turn has a role and a content
 
 
 class Tokenizer:
-    def __init__(self, name: str, folder: Path | None = None) -> None:
-        self.name, self.folder = name, folder
+    """`read` gives its vocabulary, on first use. By default that is found by the name."""
 
-    @property
-    def vocab_size(self) -> int:
-        return self.eot + 1 if self.name in KNOWN_EOT else self._encoding.n_vocab
+    def __init__(self, name: str, read: Callable[[], Vocabulary] | None = None) -> None:
+        self.name, self.read, self.has_source = name, read or partial(named, name), bool(read)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self.read()
+
+    def at_hand(self) -> Vocabulary | None:
+        """None if it would have to be downloaded, as when training on shards with no network."""
+        if "vocabulary" in vars(self) or self.has_source or self.name == "bytes":
+            return self.vocabulary
+        return self.vocabulary if hub.is_fetched(self.name) else None
 
     @property
     def eot(self) -> int:
-        return KNOWN_EOT.get(self.name) or self._encoding.eot_token
+        return KNOWN_EOT.get(self.name) or self.vocabulary.eot
 
     @property
-    def pattern(self) -> str:
-        return "" if self.name == "bytes" else self._encoding._pat_str
+    def lead(self) -> int:
+        return KNOWN_EOT.get(self.name) or self.vocabulary.lead
+
+    @property
+    def vocab_size(self) -> int:
+        return self.eot + 1 if self.name in KNOWN_EOT else len(self.vocabulary.tokens)
+
+    @property
+    def separator(self) -> int:
+        """Between documents in our shards: an id that no text gives, as a chat gives eot."""
+        return self.vocab_size if self.vocabulary.backend else self.eot
 
     @cached_property
-    def token_bytes(self) -> list[bytes]:
-        """The text of each id; empty for special tokens and unused ids."""
-        if self.name == "bytes":
-            return [bytes([i]) for i in range(256)] + [b""]
-        texts = {i: text for text, i in self._encoding._mergeable_ranks.items()}
-        return [texts.get(i, b"") for i in range(self.vocab_size)]
+    def identity(self) -> str:
+        """The same for one tokenizer, whatever it is called or wherever it lies."""
+        if self.name in KNOWN_EOT:
+            return self.name
+        v = self.vocabulary
+        meaning = v.tokens, v.eot, v.lead, v.options.get("chat_template")
+        return v.name or hashlib.sha256(repr(meaning).encode()).hexdigest()[:16]
 
-    def encode(self, text: str) -> np.ndarray:
-        """uint32 ids, with no end-of-text. The spelling of a special token is ordinary text."""
+    def encode(self, text: str, continues: bool = False) -> np.ndarray:
+        """uint32 ids, with no lead or end-of-text. A text that `continues` gets no first blank."""
+        text = text if text.isascii() else SURROGATE.sub("\ufffd", text)  # it has no UTF-8 form
+        if self.vocabulary.backend:
+            backend = self._continuing if continues else self._backend
+            (encoded,) = backend.encode_batch_fast([text], add_special_tokens=False)  # no GIL
+            return np.array(encoded.ids, np.uint32)
+        if not self.vocabulary.pattern:
+            return np.frombuffer(text.encode(), np.uint8).astype(np.uint32)
         try:
-            if self.name == "bytes":
-                return np.frombuffer(text.encode(), np.uint8).astype(np.uint32)
-            return self._encoding.encode_to_numpy(text, disallowed_special=())
-        except UnicodeEncodeError:  # half of a surrogate pair has no UTF-8 form
-            return self.encode(SURROGATE.sub("\ufffd", text))
+            return self._tiktoken.encode_to_numpy(text, disallowed_special=())
         except ValueError:  # tiktoken's regex runs out of stack on about a million blanks
             if not (half := len(text) // 2):
                 raise
             return np.concatenate([self.encode(text[:half]), self.encode(text[half:])])
 
-    def encode_all(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: list[str], continues: Sequence[bool]) -> list[np.ndarray]:
         """`encode` for each text, in one call where possible, so threads seldom need the GIL."""
-        if self.name != "bytes":
+        if self.vocabulary.pattern:
             with suppress(ValueError):  # a text that only `encode` can handle
-                ids = self._encoding.encode_to_numpy(
+                ids = self._tiktoken.encode_to_numpy(
                     EOT_TEXT.join(texts), allowed_special={EOT_TEXT}, disallowed_special=()
                 )
                 joins = [-1, *np.flatnonzero(ids == self.eot).tolist(), len(ids)]
                 if len(joins) == len(texts) + 1:  # else a text spells end-of-text itself
                     return [ids[before + 1 : after] for before, after in pairwise(joins)]
-        return [self.encode(text) for text in texts]
+        return list(map(self.encode, texts, continues))
+
+    def opens_itself(self, ids: np.ndarray) -> bool:
+        """Whether this prompt needs no lead, as when a chat template has opened it."""
+        openers = [self.lead] if self.vocabulary.adds_lead else self.vocabulary.special
+        return len(ids) > 0 and int(ids[0]) in openers
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.vocabulary.backend:
+            return self._backend.decode(ids, skip_special_tokens=False)
+        spelled = "".join(self.vocabulary.tokens[i] for i in ids)
+        return spelled.encode("latin-1").decode(errors="replace")
+
+    def chat(self, turns: Chat, answered: bool = False) -> str:
+        """The prompt for the assistant's next turn. If `answered`, the last turn is that one."""
+        if not self.vocabulary.options.get("chat_template"):
+            said = "".join(f"{turn['role'].capitalize()}:\n{turn['content']}\n\n" for turn in turns)
+            return said.removesuffix("\n\n") if answered else said + "Assistant:\n"
+        try:
+            text = self._transformers.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=not answered
+            )
+        except Exception as error:  # a template raises what it likes
+            raise UserError(f"the chat template of {self.name} refuses a chat: {error}") from None
+        return text.rstrip().removesuffix(self.decode([self.eot])) if answered else text
 
     @cached_property
-    def _encoding(self) -> Any:
+    def _tiktoken(self) -> Any:
         import tiktoken
 
-        names = tiktoken.list_encoding_names()
-        if self.name not in names:
-            raise UserError(f"tokenizer={self.name} is unknown; use bytes, {', '.join(names)}")
-        try:
-            return gpt2(self.folder) if self.name == "gpt2" else tiktoken.get_encoding(self.name)
-        except OSError as error:
-            raise UserError(
-                f"tokenizer={self.name} could not get its files (bytes needs none): {error}"
-            ) from error
+        ranks = {text.encode("latin-1"): i for i, text in enumerate(self.vocabulary.tokens) if text}
+        pattern, special = self.vocabulary.pattern, {EOT_TEXT: self.eot}
+        return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
 
+    @cached_property
+    def _backend(self) -> Any:
+        return backend_of(self.vocabulary.backend)
 
-def gpt2(folder: Path | None) -> Any:
-    import tiktoken
-    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
-    from tiktoken_ext.openai_public import r50k_pat_str
+    @cached_property
+    def _continuing(self) -> Any:
+        described = self.vocabulary.backend
+        for blank, none in NO_BLANK.items():
+            described = re.sub(blank, none, described)
+        return backend_of(described)
 
-    if folder and all((folder / name).is_file() for name in GPT2_FILES):
-        merges, vocab = (str(folder / name) for name in GPT2_FILES)
-    else:
-        from huggingface_hub import hf_hub_download
-
-        merges, vocab = (hf_hub_download("openai-community/gpt2", name) for name in GPT2_FILES)
-    # tiktoken caches even local files by name; their hashes keep it from using a stale copy.
-    hashes = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in (merges, vocab)]
-    try:
-        ranks = data_gym_to_mergeable_bpe_ranks(merges, vocab, hashes[0], hashes[1])
-    except (AssertionError, KeyError, ValueError):
-        ranks = {}
-    if hashlib.sha256(b" ".join(ranks)).hexdigest() != GPT2_SHA256:
-        raise UserError(f"{merges} and {vocab} are not GPT-2's, the only tokenizer read from files")
-    special = {EOT_TEXT: KNOWN_EOT["gpt2"]}
-    return tiktoken.Encoding(
-        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
-    )
+    @cached_property
+    def _transformers(self) -> Any:
+        return to_transformers(self.vocabulary)

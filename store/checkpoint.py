@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from attention import facts
 from config import EXPERIMENT, Config
 from data.packing import Cursor
+from data.vocabulary import Vocabulary
 from model import GPT
 from store import behaviour, code
 from store.record import Record
@@ -42,7 +44,12 @@ class Tally:
 
 
 def save(
-    path: Path, model: GPT, record: Record, tally: Tally, optimizer: dict[str, Tensor]
+    path: Path,
+    model: GPT,
+    record: Record,
+    tally: Tally,
+    optimizer: dict[str, Tensor],
+    vocabulary: Vocabulary | None,
 ) -> None:
     # Copies, since weights that are shared by hand cannot be saved as they are.
     weights = {n: w.to("cpu", copy=True).contiguous() for n, w in model.state_dict().items()}
@@ -51,6 +58,9 @@ def save(
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"the run diverged by step {tally.step}, so {path} is left as it was")
     tensors["probe"] = behaviour.probe(model.cfg, model.vocab_size, weights)
+    if vocabulary:
+        text = bytearray(json.dumps(vars(vocabulary)).encode())
+        tensors["vocabulary"] = torch.frombuffer(text, dtype=torch.uint8)
     header = {"format": FORMAT, "config": model.cfg.stored(), "vocab_size": model.vocab_size}
     header |= {"record": asdict(record), "progress": asdict(tally)}
     try:
@@ -95,7 +105,9 @@ class Checkpoint:
         self.path, self.file = path, open_tensors(path)
         self.header = header = json.loads((self.file.metadata() or {}).get("nanomask", "{}"))
         if not header:
-            raise UserError(f"{path} is not a nanomask checkpoint; for GPT-2, name its folder")
+            raise UserError(
+                f"{path} is not a nanomask checkpoint; for an open model, name its folder"
+            )
         if header["format"] > FORMAT:
             raise UserError(
                 f"{path} has format {header['format']}, and this nanomask reads up to {FORMAT}; "
@@ -107,6 +119,13 @@ class Checkpoint:
         else:
             known = self.cfg.stored(*EXPERIMENT, "data") | {"mask_rules": header["rules"]}
             self.record = Record("", known, format=1)
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return "vocabulary" in self.file.keys()  # noqa: SIM118
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(**json.loads(self.file.get_tensor("vocabulary").numpy().tobytes()))
 
     def require_same_rules(self) -> None:
         """The name of the mask that the model was trained with must still mean that mask."""

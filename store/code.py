@@ -23,7 +23,13 @@ BYSTANDERS = (
         "attention/mfu.py",
         "attention/proof.py",
     ),
-    *("data/prepare.py", "data/tokenizer.py", "data/cache.py", "data/overlap.py"),
+    *(
+        "data/prepare.py",
+        "data/tokenizer.py",
+        "data/vocabulary.py",
+        "data/cache.py",
+        "data/overlap.py",
+    ),
     *(f"system/{name}.py" for name in ("cli", "errors", "files", "source", "values")),
 )
 

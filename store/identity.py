@@ -46,6 +46,8 @@ def effective(cfg: Config) -> dict[str, Any]:
     matters = {key: key in asked for key in (*cfg.of_rules, *objective.ignored_settings())} | {
         "window": bool(asked & {"W", "window"}),
         "init": not cfg.init_from and cfg.can_start_with_induction,
+        "rope_base": cfg.rope,
+        "rope_scaling": cfg.rope,
         "muon_lr": muon,
         "muon_momentum": muon,
         "embedding_lr": muon and not cfg.tie_embeddings,
@@ -65,7 +67,9 @@ def effective(cfg: Config) -> dict[str, Any]:
     settings["mask"] = ["causal" if is_causal else m.name for m, is_causal in zip(masks, plain)]
     if "window" in settings:
         settings["window"] = [m.fixed.get("W", m.fixed.get("window")) for m in others]
-    return settings | {"n_kv_head": cfg.kv_heads}
+    return settings | dict(
+        n_kv_head=cfg.kv_heads, head_size=cfg.head_dim, mlp_width=cfg.mlp_dim, norm_eps=cfg.eps
+    )
 
 
 def differences(record: Record, now: dict[str, Any]) -> dict[str, str]:

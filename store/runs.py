@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from config import EXPERIMENT, Config
+from data.prepare import Data
 from model import GPT
 from store import checkpoint, code, identity
 from store.checkpoint import Checkpoint, Tally
@@ -30,11 +31,10 @@ CONFIG = "config.yaml"
 class RunFolder:
     """Every rank calls every method, and rank 0 does the writing."""
 
-    def __init__(
-        self, cfg: Config, machine: Machine, experiment: dict[str, Any], start: dict[str, Any]
-    ) -> None:
+    def __init__(self, cfg: Config, machine: Machine, data: Data, start: dict[str, Any]) -> None:
         self.cfg, self.machine, self.path = cfg, machine, Path(cfg.out_dir)
-        self.record = Record(uuid.uuid4().hex[:16], experiment, start=start)
+        self.record = Record(uuid.uuid4().hex[:16], identity.experiment(cfg, data), start=start)
+        self.vocabulary = data.tokenizer.at_hand()
         self.metrics: Log | None = None
         self.saved_step, self.saved_at = 0, time.monotonic()
 
@@ -131,9 +131,9 @@ class RunFolder:
         state = engine.saved_state(model, optimizer, scaler)
         if self.metrics:
             self.metrics.sync()  # no checkpoint may be ahead of the log
-            checkpoint.save(self.path / LATEST, model, self.record, tally, state)
+            checkpoint.save(self.path / LATEST, model, self.record, tally, state, self.vocabulary)
         self.saved_step, self.saved_at = tally.step, time.monotonic()
 
     def keep_if_best(self, model: GPT, tally: Tally) -> None:
         if self.metrics and tally.line.get("val_loss", math.inf) < self.metrics.best:
-            checkpoint.save(self.path / BEST, model, self.record, tally, {})
+            checkpoint.save(self.path / BEST, model, self.record, tally, {}, self.vocabulary)

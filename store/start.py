@@ -1,29 +1,25 @@
-"""Where a model's weights come from: a seed, one of our runs, or GPT-2."""
+"""Where a model's weights come from: a seed, one of our runs, or an open model."""
 
 import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from config import Config
+from data import hub, vocabulary
 from data.packing import Cursor
 from data.prepare import Data
 from data.tokenizer import Tokenizer
 from model import GPT
-from store import gpt2
 from store.checkpoint import Checkpoint, load_weights
+from store.pretrained import Pretrained
 from store.record import LATEST
 from system.errors import UserError
 from system.machine import seed_everything
-
-
-def exists(source: str) -> bool:
-    path = Path(source)
-    files = path, path / LATEST, path / "config.json"
-    return source in gpt2.SIZES or any(file.is_file() for file in files)
 
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
@@ -54,21 +50,16 @@ def ancestors(cfg: Config) -> Iterator[dict[str, Any]]:
 class Start:
     """`source` is init_from. Without one, the weights are drawn from the seed."""
 
-    def __init__(self, source: str, superseded: bool = False) -> None:
-        self.superseded = superseded  # by a checkpoint of the run's own, which is loaded later
-        self.checkpoint: Checkpoint | None = None
-        self.folder: Path | None = None  # GPT-2's
-        path = Path(source)
-        if not source:
-            return
-        if not exists(source):
-            raise UserError(
-                f"init_from={source} is not a run with a checkpoint, a GPT-2 folder "
-                f"or one of {', '.join(gpt2.SIZES)}"
-            )
-        self.checkpoint = checkpoint_at(path)
-        if not self.checkpoint:
-            self.folder = path if (path / "config.json").exists() else gpt2.download(source)
+    def __init__(self, source: str, own: Checkpoint | None = None) -> None:
+        self.own = own  # of the run that is to go on, and then its weights are loaded later
+        self.checkpoint = checkpoint_at(Path(source)) if source else None
+        self.pretrained: Pretrained | None = None
+        if source and not self.checkpoint:
+            failure = f"init_from={source} is not a run with a checkpoint, or a model's folder"
+            folder = hub.model_folder(source, failure, weights=True)
+            if not (folder / "config.json").exists():
+                raise UserError(f"{failure}: it has no {LATEST} and no config.json")
+            self.pretrained = Pretrained(folder)
 
     @property
     def progress(self) -> float:
@@ -86,22 +77,37 @@ class Start:
         return saved.tally.cursor[0] + 1, 0, 0  # the next epoch, which has an order of its own
 
     def tokenizer(self, cfg: Config) -> Tokenizer:
-        return Tokenizer(cfg.tokenizer, self.folder)
+        """The one that came with the weights, if any did."""
+        for saved in (self.own, self.checkpoint):
+            if saved and saved.cfg.tokenizer == cfg.tokenizer and saved.has_vocabulary:
+                return Tokenizer(cfg.tokenizer, saved.vocabulary)
+        if self.pretrained and vocabulary.is_in(self.pretrained.folder):
+            return Tokenizer(cfg.tokenizer, partial(vocabulary.saved_in, self.pretrained.folder))
+        return Tokenizer(cfg.tokenizer)
 
-    def weights(self) -> dict[str, Tensor]:
+    def vocab_size(self, cfg: Config) -> int:
+        """An open model may have more rows than its tokenizer has ids."""
+        if saved := self.checkpoint or self.own:
+            return saved.header["vocab_size"]
+        if self.pretrained:
+            return self.pretrained.config["vocab_size"]
+        return self.tokenizer(cfg).vocab_size
+
+    def weights(self, cfg: Config) -> dict[str, Tensor]:
         if self.checkpoint:
             return self.checkpoint.part("model")
-        return gpt2.weights(self.folder) if self.folder else {}
+        return self.pretrained.weights(cfg) if self.pretrained else {}
 
     def model(self, cfg: Config, copy: bool = True) -> GPT:
         """Without `copy`, the weights stay as they lie in the file, which serves for reading."""
         seed_everything(cfg.seed)
-        model, weights = GPT(cfg, self.tokenizer(cfg).vocab_size), self.weights()
-        if not weights or self.superseded:
+        model = GPT(cfg, self.vocab_size(cfg))
+        if self.own or not (self.checkpoint or self.pretrained):
             model.initialise()
             return model
         if self.checkpoint:
             self.checkpoint.require_same_function(cfg.allow_edits)
+        weights = self.weights(cfg)
         if not cfg.rope:
             weights["position_embedding"] = weights["position_embedding"][: cfg.block_size]
         load_weights(model, weights, cfg.init_from, assign=not copy)
@@ -109,7 +115,7 @@ class Start:
 
     def describe(self, cfg: Config) -> dict[str, Any]:
         """For the record of a run that begins here."""
-        weights, digest = self.weights(), hashlib.sha256()
+        weights, digest = self.weights(cfg), hashlib.sha256()
         for name in sorted(weights):
             digest.update(weights[name].contiguous().numpy().data)
         found: dict[str, Any] = {"weights": digest.hexdigest()[:16]} if weights else {}

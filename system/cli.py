@@ -17,15 +17,9 @@ from system.source import HOME
 from system.values import written
 
 TRAIN_KEYS = keys("data", *EXPERIMENT, "run")
-SAMPLE_KEYS = [
-    *keys("sample", "mask", "yours"),
-    "init_from",
-    "allow_edits",
-    "seed",
-    "device",
-    "dtype",
-]
-PATHS = ("data", "val_data", "init_from", "out_dir", "prompt_file")
+SAMPLE_KEYS = keys("sample", "mask", "yours")
+SAMPLE_KEYS += ["init_from", "tokenizer", "block_size", "allow_edits", "seed", "device", "dtype"]
+PATHS = ("data", "val_data", "init_from", "out_dir", "prompt_file", "tokenizer")
 
 
 def every_setting() -> dict[str, Setting]:

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 HOME = Path(__file__).resolve().parents[1]
-SCRIPTS = ("train.py", "sample.py", "compare.py", "export.py", "masks.py", "data/prepare.py")
+SCRIPTS: tuple[str, ...] = (
+    "train.py",
+    "sample.py",
+    "compare.py",
+    "export.py",
+    "masks.py",
+    "data/prepare.py",
+)
+SCRIPTS += ("tools/draw.py", "tools/harness.py")
 UNSAID = {"annotation", "returns", "kind", "type_comment"}  # parts of the syntax that do nothing
 
 

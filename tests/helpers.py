@@ -23,6 +23,8 @@ from train import train
 
 ROOT = Path(__file__).resolve().parents[1]
 BASIC = ["causal", "window", "prefix", "sinks"]
+GPT2 = dict(rope=False, norm="layer", qk_norm=False, activation="gelu", bias=True)
+GPT2 |= dict(tie_embeddings=True)
 # Each mask again, for one pair at a time. `x` holds all that a rule may ask for.
 RULES = {
     "causal": lambda q, k, x: k <= q,

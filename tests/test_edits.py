@@ -39,7 +39,7 @@ def test_rope_that_turns_nothing_equals_a_rate_of_zero_at_any_size(tiny, rows):
     turn = "    x1, x2 = x.chunk(2, dim=-1)\n"
     edits = {
         "a": ("model.py", turn, "    return x\n" + turn),
-        "b": ("model.py", "return ROPE_BASE **", "return 0 * ROPE_BASE **"),
+        "b": ("model.py", "rates = 1 / cfg", "rates = 0 / cfg"),
     }
     for name, edit in edits.items():
         shell(edited_copy(edit, folder=f"source_{name}") / "train.py", out_dir=name, **settings)
@@ -62,10 +62,10 @@ def test_using_the_mlps_input_again_and_calling_zero_grad_change_nothing(tiny):
 
 
 def test_a_stock_linear_layer_keeps_its_start_and_is_the_same_for_any_number_of_ranks(tiny):
-    gelu = '        self.gelu = cfg.activation == "gelu"\n'
+    out = "        self.out = Linear(cfg.mlp_dim, cfg.n_embd, cfg.bias)\n"
     layer = "        self.mine = nn.Linear(32, 32)\n        nn.init.eye_(self.mine.weight)\n"
     source = edited_copy(
-        ("model.py", gelu, gelu + layer), ("model.py", "self.up(x)", "self.up(self.mine(x))")
+        ("model.py", out, out + layer), ("model.py", "self.up(x)", "self.up(self.mine(x))")
     )
     settings = tiny | {"muon_lr": 1e-4}
     shell(source / "train.py", out_dir="one", **settings)

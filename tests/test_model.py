@@ -3,14 +3,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BASIC, attention_by_formula, logits_of, random_model, random_rows
+from helpers import BASIC, GPT2, attention_by_formula, logits_of, random_model, random_rows
 
 from config import Config
 from model import GPT
-from store import gpt2
 from system import ops
 
-ARCHITECTURES = [{}, {"n_kv_head": 1}, gpt2.SWITCHES]
+ARCHITECTURES = [{}, {"n_kv_head": 1}, GPT2]
 
 
 def gradients(model, loss):

@@ -1,6 +1,7 @@
 """The project as a whole: its wheel and its benchmarks."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ def python(*args, **options):
     return done.stdout
 
 
-def test_the_installed_command_compares_from_any_folder(tiny):
+def test_the_installed_command_and_the_python_example_run_from_any_folder(tiny):
     ignored = shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, "source", ignore=ignored)
     python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target=site", "./source")
@@ -27,6 +28,11 @@ def test_the_installed_command_compares_from_any_folder(tiny):
     environment = os.environ | {"PYTHONPATH": "site"}
     assert "control" in python("site/bin/nanomask", *arguments, env=environment)
     assert Path("out/compare/loss.png").exists()
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+    example = example.replace("out/demo/causal", "out/compare/control")
+    Path("config.py").write_text("mine = True")
+    example = f"import config\n{example}\nimport config\nassert config.mine"
+    assert "torch.Size([2, 2, " in python("-c", example, env=environment)
     assert "--tokenizer" in python("-m", "nanomask", "prepare", "--help", env=environment)
 
 

@@ -26,7 +26,7 @@ def test_chats_with_one_greeting_give_the_same_tokens_in_every_layout():
     def fingerprints(record, **settings):
         name = saved("chats.jsonl", (record(turns(i)) for i in range(100)))
         data = load(Config(data=name, **settings), Tokenizer("bytes"))
-        assert 10 <= len(data.val.splits) <= 30
+        assert 10 <= len(data.val.pairs) <= 30
         return data.train.fingerprint, data.val.fingerprint
 
     expected = fingerprints(lambda chat: {"messages": chat})

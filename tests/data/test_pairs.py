@@ -58,7 +58,7 @@ def write(path, records):
 
 
 def ids(corpus):
-    spans = zip(corpus.bounds, corpus.bounds[1:], corpus.splits if corpus.shards else [])
+    spans = zip(corpus.bounds, corpus.bounds[1:], corpus.pairs[:, 1] if corpus.shards else [])
     return [
         (corpus.read(a + 1, a + s).tolist(), corpus.read(a + s, b).tolist()) for a, b, s in spans
     ]
@@ -95,7 +95,7 @@ def test_pairs_as_people_save_them_give_the_clean_files_tokens():
 
 def test_a_text_column_is_read_as_before_and_that_is_said(capsys):
     data = write("a.jsonl", [{"text": "both", "prompt": "bo", "completion": "th"}])
-    assert prepare.load(Config(data=data, **WHOLE), BYTES).val.splits is None
+    assert prepare.load(Config(data=data, **WHOLE), BYTES).val.pairs is None
     assert "not its prompt and completion" in capsys.readouterr().err
     assert sides(data, prompt_column="prompt", **WHOLE)[1] == [("bo", "th")]
 
@@ -340,7 +340,7 @@ def test_an_edit_to_a_task_renews_its_data_and_no_other(tiny):
         "import sys; from data.prepare import *\n"
         "for name in sys.argv[1:]:\n"
         "    val = load(Config(data=name, task_examples=9), Tokenizer('bytes')).val\n"
-        "    print(val.shards[0].path, chr(val.read(0, val.splits[0])[-1]) if ':' in name else '')"
+        "    print(val.shards[0].path, ':' in name and chr(val.read(0, val.pairs[0, 1])[-1]))"
     )
     line = [sys.executable, "-c", script, tiny["data"], "task:odd_one_out"]
     before, after = (

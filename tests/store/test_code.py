@@ -14,7 +14,7 @@ MLP = "model.py", "F.relu(x).square()", "F.silu(x)"
 SCHEDULE = "optim.py", "return min(rise, 1.0, fall)", "return min(rise, 1.0)"
 LAST_SETTING = "\n    def __post_init__"
 HARMLESS = [
-    ("model.py", "ROPE_BASE = 10_000.0\n", "# A remark.\nROPE_BASE = (\n    1e4\n)\n"),
+    ("model.py", "    x = x.float()\n", "    # A remark.\n    x = (\n        x.float()\n    )\n"),
     ("model.py", "class MLP(nn.Module):\n", 'class MLP(nn.Module):\n    """Two layers."""\n'),
     (
         "masks.py",
@@ -108,7 +108,7 @@ def test_a_constant_a_patch_and_the_building_of_the_model_count_as_code(tiny):
         ),
     }
     source = edited_copy(*edits.values())
-    (source / "patch.py").write_text("import model\nmodel.RMS_EPS = 1.0\n")
+    (source / "patch.py").write_text("import model\nmodel.ACTIVATIONS.clear\n")
     message = error(source / "train.py", out_dir="run", **tiny)
     assert all(file in message for file in edits)
 

@@ -1,0 +1,1 @@
+"""Commands built on nanomask.load."""
