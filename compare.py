@@ -14,13 +14,15 @@ import gc
 import os
 import shlex
 import signal
-import sys
 from dataclasses import replace
 from pathlib import Path
 
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+
 import torch
 
-from config import Config
+from config import Config, Setting
 from data import prepare
 from report import plot, table
 from report.arms import Arm, add_run, find_arms, require_same_targets
@@ -39,14 +41,16 @@ from store import identity
 from store.record import LATEST, RUN_FILE, read_record
 from system import cli
 from system.errors import UserError, one_line_errors, say
-from system.machine import naming_memory
+from system.machine import STOP_SIGNALS, Stopped, naming_memory
 
 DEFAULT_ARMS = "causal,prefix,window,control"
+SEEDS = Setting("seeds", int, 1, 1)
 PARSER = cli.Parser(__doc__, cli.TRAIN_KEYS)
 PARSER.add_argument("--arms", action="append", help=f"may be repeated (default: {DEFAULT_ARMS})")
-PARSER.add_argument("--seeds", type=int, help="runs of each arm, from --seed up (default: 1)")
+PARSER.add_argument(
+    "--seeds", type=SEEDS.read, help="runs of each arm, from --seed up (default: 1)"
+)
 PARSER.add_argument("--sweep", action="append", help="KEY=a,b,c: run each arm at each value")
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 
 
 def predated(out_dir: Path, shared: Settings, cfg: Config) -> Settings:
@@ -128,7 +132,7 @@ def run_one(settings: Settings) -> None:
             stops = [number for number in pipe.read() if number in STOP_SIGNALS]
     if stops:
         say("stopped; the same command continues the comparison")
-        sys.exit(128 + stops[0])
+        raise Stopped(stops[0])
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()

@@ -11,7 +11,8 @@ from system.errors import UserError
 
 def setting(group: str, default: Any, help: str, **more: Any) -> Any:
     """`more` may hold `least`, `most`, and `before`: what runs had before the setting existed."""
-    return field(default=default, metadata={"group": group, "help": help, "least": 0} | more)
+    most = 10**9 if type(default) is int else math.inf  # positions and the like have 32 bits
+    return field(default=default, metadata=dict(group=group, help=help, least=0, most=most) | more)
 
 
 DATA, MASK, MODEL, TRAIN, RUN, SAMPLE = (
@@ -22,7 +23,7 @@ EXPERIMENT = ("mask", "model", "train", "yours")  # a plain `cap: float = 0.0` i
 
 @dataclass(frozen=True)
 class Config:
-    data: str = DATA("stdlib", "a file, folder, hub id or shards; stdlib, package:NAME, task:NAME")
+    data: str = DATA("stdlib", "a file, folder, pattern or hub id; stdlib, package:NAME, task:NAME")
     val_data: str = DATA("", "a separate source for validation")
     val_fraction: float = DATA(0.1, "the share of data held out when there is no val_data", most=1)
     tokenizer: str = DATA("bytes", "bytes, gpt2, another tiktoken encoding, a hub id or a folder")
@@ -33,22 +34,23 @@ class Config:
     messages_column: str = DATA("", "the column that holds a chat, if not `messages`")
     encoding: str = DATA("utf-8", "the character encoding of text, CSV and JSON files")
     delimiter: str = DATA("", "the CSV separator; by default it is read from the header")
+    quotes: bool | None = DATA(None, "whether a CSV's quotes enclose cells; by default, if clear")
     skip_rows: int = DATA(0, "lines above a CSV file's header")
     subset: str = DATA("", "the configuration of a hub data set")
     split: str = DATA("train", "the split of a hub data set")
     val_split: str = DATA("", "the split of a hub data set to validate on")
-    max_tokens: int = DATA(0, "read or download no more than this many tokens; 0 takes all")
-    task_size: int = DATA(0, "a task's keys, letters or digits; 0 takes its default")
-    task_examples: int = DATA(50_000, "a task's training prompts", least=1)
-    task_val_examples: int = DATA(1000, "a task's held-out prompts", least=1)
+    max_tokens: int = DATA(0, "read or download at most this many tokens; 0: all", most=1e18)
+    task_size: int = DATA(0, "a task's keys, letters or digits; 0 takes its default", most=1000)
+    task_examples: int = DATA(50_000, "a task's training prompts", least=1, most=10**7)
+    task_val_examples: int = DATA(1000, "a task's held-out prompts", least=1, most=10**7)
 
     mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
     window: int | tuple[int, ...] = MASK(32, "keys seen, with the query's; by layer: 8,64", least=1)
     stride: int = MASK(16, "every_prefix: targets per copy; 1 is exact, more is cheaper", least=1)
     document_mask: bool = MASK(True, "keep attention inside each document")
 
-    n_layer: int = MODEL(3, "transformer blocks", least=1)
-    n_head: int = MODEL(3, "attention heads", least=1)
+    n_layer: int = MODEL(3, "transformer blocks", least=1, most=1000)
+    n_head: int = MODEL(3, "attention heads", least=1, most=1000)
     n_kv_head: int = MODEL(0, "key and value heads; 0 means n_head")
     n_embd: int = MODEL(96, "the width of the residual stream", least=1)
     head_size: int = MODEL(0, "a head's width; 0 means n_embd / n_head")
@@ -67,7 +69,7 @@ class Config:
 
     init_from: str = TRAIN("", "weights: a run, a checkpoint, a hub id or a model's folder")
     init: Literal["induction", "textbook"] = TRAIN("induction", "new weights", before="textbook")
-    block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1)
+    block_size: int = TRAIN(512, "tokens in a row: the longest context", least=1, most=2**20)
     global_batch_size: int = TRAIN(8, "rows in a step, over all ranks", least=1)
     max_iters: int = TRAIN(300, "optimiser steps; raise it to train a finished run further")
     suffix_loss: bool = TRAIN(False, "train on a prefix-LM's targets, whatever the mask")
@@ -83,7 +85,7 @@ class Config:
     grad_clip: float = TRAIN(1.0, "the largest gradient norm; 0 does not clip")
     warmup_iters: int = TRAIN(0, "steps over which the rate rises from zero")
     decay_fraction: float = TRAIN(0.7, "the last share of steps, where the rate falls", most=1)
-    eval_tokens: int = TRAIN(65536, "score a fixed sample of this many tokens; 0 scores them all")
+    eval_tokens: int = TRAIN(65536, "score a fixed sample of so many tokens; 0: all", most=1e18)
     lookahead_scoring: bool = TRAIN(False, "the biased val_loss of version 0.1", before=True)
     eval_only: bool = TRAIN(False, "evaluate and exit")
     seed: int = TRAIN(1337, "for weights, data order, dropout and sampling", most=2**32 - 1)
@@ -108,7 +110,7 @@ class Config:
     prompt_file: str = SAMPLE("", "a UTF-8 file that holds the prompt")
     chat: bool = SAMPLE(False, "make the prompt a user's turn, in the chat template")
     max_new_tokens: int = SAMPLE(500, "the most tokens to generate")
-    num_samples: int = SAMPLE(1, "samples, generated as one batch", least=1)
+    num_samples: int = SAMPLE(1, "samples, generated as one batch", least=1, most=10**5)
     temperature: float = SAMPLE(0.8, "0 is greedy")
     top_k: int = SAMPLE(200, "draw from the k likeliest tokens; 0 keeps all")
     top_p: float = SAMPLE(1.0, "draw from the fewest tokens whose probability reaches p", most=1)
@@ -120,9 +122,7 @@ class Config:
             value = getattr(self, s.name)
             for number in value if isinstance(value, tuple | list) else [value]:
                 if isinstance(number, int | float) and not s.allows(number):
-                    limit = (
-                        f"from {s.least} to {s.most}" if s.most < math.inf else f"{s.least} or more"
-                    )
+                    limit = f"from {s.least} to {s.most}".replace("to inf", "up")
                     raise UserError(f"{s.name}={number} is impossible: it must be {limit}")
         if self.n_embd % self.n_head and not self.head_size:
             raise UserError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")

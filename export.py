@@ -4,10 +4,14 @@ python export.py RUN_DIR --out_dir=DIR
 """
 
 import json
+import signal
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
 
 import torch
 from safetensors.torch import save_file
@@ -65,7 +69,7 @@ def their_config(cfg: Config, windows: list[int | None]) -> dict[str, Any]:
         raise UserError(f"the layers have windows of {sizes}, and {kinds[0]} has {has}")
     ours |= dict(n_kv_head=cfg.kv_heads, head_size=cfg.head_dim)
     ours["activation"] = ACTIVATIONS[cfg.activation]
-    config = {"architectures": [family.architecture], "model_type": kinds[0], "dtype": "float32"}
+    config: dict[str, Any] = {"architectures": [family.architecture], "model_type": kinds[0]}
     config |= family.assumed | {theirs: ours[key] for key, theirs in family.keys.items()}
     if family is GPT2:
         return config | dict(embd_pdrop=cfg.dropout, resid_pdrop=cfg.dropout, attn_pdrop=0.0)
@@ -78,7 +82,8 @@ def their_config(cfg: Config, windows: list[int | None]) -> dict[str, Any]:
 
 
 def their_weights(cfg: Config, ours: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
-    family, theirs = FAMILIES[kind], {}
+    family = FAMILIES[kind]
+    theirs: dict[str, Tensor] = {}
     qkv = [heads * cfg.head_dim for heads in (cfg.n_head, cfg.kv_heads, cfg.kv_heads)]
     for name, weight in ours.items():
         names = their_names(family, name)
@@ -116,7 +121,7 @@ def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
     except KeyError as error:
         raise UserError(f"model.py has gained or lost the weight {error}; {NO_EXPORT}") from None
     config |= {"vocab_size": model.gpt.vocab_size, "eos_token_id": vocabulary.eot}
-    config["bos_token_id"] = vocabulary.lead
+    config |= {"bos_token_id": vocabulary.lead, "dtype": "float32"}
     options: dict[str, Any] = {"model_max_length": cfg.block_size}
     options["model_input_names"] = ["input_ids", "attention_mask"]
     if model.leads:  # as in training and sampling

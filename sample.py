@@ -5,10 +5,14 @@ python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
 python sample.py --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt="Why is ice cold?"
 """
 
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
 
 import torch
 from torch import Tensor
@@ -57,7 +61,7 @@ def generate(
         size = min(cfg.block_size, holds_to or cfg.block_size, T + cfg.max_new_tokens - done)
         return Decoder(model, masks, context, prefix, size, progress)
 
-    context = torch.tensor(prompt[-cfg.block_size :], device=device).repeat(cfg.num_samples, 1)
+    context = torch.tensor(prompt[-cfg.block_size :], device=device).expand(cfg.num_samples, -1)
     decoder = read(context, 0)
     for done in range(1, cfg.max_new_tokens + 1):
         tokens = pick(decoder.logits.index_fill(1, unused, -torch.inf), cfg, generator)

@@ -5,9 +5,12 @@ torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fine
 """
 
 import math
-import sys
+import signal
 import time
 from typing import Any
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +32,7 @@ from store.runs import RunFolder
 from store.settings import resolve
 from system import cli, engine
 from system.errors import UserError, one_line_errors, say
-from system.machine import Machine, naming_memory, seed_everything
+from system.machine import Machine, Stopped, naming_memory, require_room, seed_everything
 from validation import Validation
 
 
@@ -69,9 +72,11 @@ def train(given: dict[str, Any]) -> None:
     # Build and check everything before the run's folder is touched.
     cfg, start = resolve(given)
     machine = Machine(cfg)
+    require_room(cfg, machine, start.vocab_size(cfg))
     attention = Attention(cfg, machine)
     data, origin = prepare.load(cfg, start.tokenizer(cfg)), start.describe(cfg)
     cfg = identity.place(cfg, given, data, origin)
+    stream = None if cfg.eval_only else open_stream(data.train, cfg)
     validation = Validation(data, attention, cfg, machine)
     check(attention, cfg, machine)
     model = start.model(cfg).to(machine.device)
@@ -85,12 +90,11 @@ def train(given: dict[str, Any]) -> None:
         "validation": validation.held_out,
     }
 
-    if cfg.eval_only:
+    if stream is None:
         with run.claimed(), run.logging(0, summary):
             run.log(Tally().totals() | validation.evaluate(model, start.progress))
         return
 
-    stream = open_stream(data.train, cfg)
     first_step, _ = next(training_steps(data.train, stream, cfg, machine))
     mfu_per_rate = share_of_peak(model, attention.masks, first_step)
 
@@ -99,6 +103,7 @@ def train(given: dict[str, Any]) -> None:
         scaler = GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
         tally = run.resume(model, optimizer, scaler) or Tally(cursor=start.cursor(cfg, data))
         if tally.step >= cfg.max_iters and "val_loss" in tally.line:
+            run.mend_log(tally)
             return say(
                 f"this run is finished; to train it further, add --out_dir={run.path} "
                 "and raise --max_iters"
@@ -143,7 +148,7 @@ def train(given: dict[str, Any]) -> None:
 
     if machine.stop_signal:
         say(f"stopped at step {tally.step}; the same command continues the run")
-        sys.exit(128 + machine.stop_signal)
+        raise Stopped(machine.stop_signal)
     say(f"done; sample with --init_from={run.path}")
 
 

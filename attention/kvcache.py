@@ -16,7 +16,7 @@ from attention.rule import Mask
 from attention.tiles import without_cudnn
 from data.layout import Layout
 from model import GPT, Attend
-from system.machine import autocast
+from system.machine import autocast, require_memory
 
 
 def last_readers(mask: Mask, prefix: int, size: int, progress: float) -> Tensor:
@@ -83,6 +83,12 @@ class Decoder:
         self.dtype = next(m.weight.dtype for m in model.modules() if isinstance(m, nn.Linear))
         slots = {mask: Slots(mask, prefix, T, size, progress, device) for mask in set(masks)}
         self.distinct, self.slots = list(slots.values()), [slots[mask] for mask in masks]
+        held = (
+            sum(len(slots.held) for slots in self.slots) * model.cfg.kv_heads * model.cfg.head_dim
+        )
+        each = 2 * held * self.dtype.itemsize + 16 * (T * model.cfg.n_embd + model.vocab_size)
+        what = f"num_samples={len(context)} with {size} tokens of prompt and max_new_tokens"
+        require_memory(len(context) * each, device, what)
         self.cache: dict[int, list[Tensor]] = {}  # for each layer, k and v: (B, heads, slots, D)
         self.text = F.pad(context, (0, size - T))
         self.reads_tokens = any(mask.reads_tokens for mask in masks)

@@ -51,6 +51,8 @@ def settings_in_use(cfg: Config) -> dict[str, Any]:
                     "already; leave the default out to get its value, or rename it"
                 )
             value = s.restored(cfg.of_rules[key]) if key in cfg.of_rules else s.default
+            if isinstance(value, int) and abs(value) >= 2**31:
+                raise UserError(f"{key}={value} is impossible: a rule computes in 32 bits")
             if found.setdefault(key, value) != value:
                 raise UserError(f"the rules in mask={cfg.mask} differ on {key}; give --{key}")
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import kernels, sampling, training
+from bench import finetuning, kernels, sampling, training
 from config import Config
 from system.machine import Machine
 
@@ -21,6 +21,7 @@ SUITES = {
         "overhead": training.overhead,
         "every_prefix": training.every_prefix,
         "sampling": sampling.on_cpu,
+        "finetuning": finetuning.on_cpu,
         "startup": training.startup,
         "memory": training.memory,
     },

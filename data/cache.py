@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -21,10 +22,25 @@ def entry(kind: str, *key: object) -> Path:
     return root / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+def stamps(paths: Iterable[Path | str]) -> list[tuple[str, int, int, int]]:
     """Changes whenever a file does: ctime moves even if a copy puts the old mtime back."""
-    stats = ((str(path.resolve()), path.stat()) for path in paths)
+    stats = ((os.path.abspath(path), os.stat(path)) for path in paths)
     return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+
+
+@functools.cache
+def crc(name: str, *stamp: int) -> int:
+    total = 0
+    with open(name, "rb") as file:
+        while block := file.read(1 << 20):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def checksums(paths: list[Path]) -> list[int]:
+    """The files are read again only once one of them has changed."""
+    now = stamps(paths)
+    return value(entry("checksums", now), lambda: [crc(*stamp) for stamp in now])
 
 
 @contextmanager
@@ -42,22 +58,36 @@ def locked(path: Path) -> Iterator[None]:
             raise
 
 
-def built(path: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """The file, which one process writes first if it is not there."""
-    if not path.exists():
+def is_whole(path: Path) -> bool:
+    try:
+        return int(Path(f"{path}.crc").read_bytes()) == crc(*stamps([path])[0])
+    except (OSError, ValueError):
+        return False
+
+
+def built(path: Path, write: Callable[[BinaryIO], object]) -> Path:
+    """The file, which one process writes first if it is missing or damaged."""
+    if not is_whole(path):
         with locked(path):
-            if not path.exists():
+            if not is_whole(path):
                 with replacing(path) as partial, partial.open("wb") as file:
                     write(file)
+                Path(f"{path}.crc").write_text(str(crc(*stamps([path])[0])))
     return path
+
+
+def value(path: Path, make: Callable[[], Any]) -> Any:
+    return json.loads(
+        built(path, lambda file: file.write(json.dumps(make()).encode())).read_bytes()
+    )
 
 
 def of_model_folder(folder: Path, read: Callable[[Path], Any], code: str) -> Any:
     """What `read`, in the file `code`, gets from transformers, whose import takes seconds."""
 
-    def write(file: BinaryIO) -> None:
+    def make() -> Any:
         try:
-            file.write(json.dumps(read(folder)).encode())
+            return read(folder)
         except UserError:
             raise
         except Exception as error:  # json, tokenizers and transformers each raise their own kinds
@@ -65,7 +95,7 @@ def of_model_folder(folder: Path, read: Callable[[Path], Any], code: str) -> Any
 
     files = sorted(p for p in folder.iterdir() if p.is_file() and p.suffix != ".safetensors")
     key = stamps(files), source.digest(code), metadata.version("transformers")
-    return json.loads(built(entry(read.__name__, key), write).read_bytes())
+    return value(entry(read.__name__, key), make)
 
 
 @functools.cache

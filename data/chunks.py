@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from data.tokenizer import Chat
 from system.errors import UserError
 
@@ -10,12 +12,13 @@ from system.errors import UserError
 class Chunk(NamedTuple):
     """A document, or a part of one that is too long to hold."""
 
-    text: str
+    text: str = ""
     more: bool = False  # the next chunk continues it
     group: str = ""  # documents of one group are all trained on, or all held out
     notes: dict[str, int] | None = None  # the counts when it was read
     prompt: str | Chat | None = None  # of a pair, whose text is then the answer
     continues: bool = False  # it is an answer, or a later part of its document
+    ids: np.ndarray | None = None  # in place of a text
 
 
 def pair(prompt: str, answer: str) -> Chunk:

@@ -13,14 +13,15 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from config import Config
-from data import cache, shards, sources
+from data import cache, readers, shards, sources
 from data.chunks import Chunk
 from data.tokenizer import Tokenizer
 from system.errors import UserError
@@ -36,8 +37,8 @@ PROGRESS = "progress.json"
 SAVE_SECONDS = 1.0  # progress is saved at the end of a file, but no more often than this
 
 
-def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
-    """Goes on from what an interrupted call with the same source and settings left in `work`."""
+def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) -> list[str]:
+    """Goes on from what an interrupted call left in `work`. Returns what was skipped or changed."""
     width = 2 if max(tokenizer.vocab_size - 1, tokenizer.separator) < 1 << 16 else 4
     eot = tokenizer.separator.to_bytes(width, "little")
     train, val = (shards.Writer(folder, side, width) for side in ("train", "val"))
@@ -45,14 +46,16 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) ->
     with (work / "tokens").open("a+b") as tokens, (work / "ledger").open("a+b") as ledger:
         notes = spool(cfg, tokenizer, width, tokens, ledger, work / PROGRESS)
         sizes: dict[int, int] = {}  # tokens by bucket, latest seen last
-        is_pair = set()
+        is_pair, several = set(), set()
         for bucket, length, _, split in entries(ledger):
+            if bucket in sizes:
+                several.add(bucket)
             sizes[bucket] = sizes.pop(bucket, 0) + length
             is_pair.add(split > 0)
         if len(is_pair) > 1:
             (work / PROGRESS).unlink()
             raise UserError(f"{cfg.data} mixes pairs with plain text; give files of one kind")
-        shares = validation_shares(sizes, cfg.val_fraction, may_cut=not any(is_pair))
+        shares = validation_shares(sizes, cfg.val_fraction, set(sizes) if any(is_pair) else several)
         tokens.seek(0)
         for bucket, length, begin, split in entries(ledger):
             held_out = round(length * shares.get(bucket, 0))
@@ -69,9 +72,12 @@ def write_shards(cfg: Config, tokenizer: Tokenizer, folder: Path, work: Path) ->
         (work / PROGRESS).unlink(missing_ok=True)  # there is nothing to go on with
         if not sizes:
             raise UserError("; ".join([f"{cfg.data} holds no text", *remarks]))
-        raise UserError(f"{cfg.data} is too short to split; give more text, or --val_data")
-    for remark in [*remarks, f"{train.tokens:,} training and {val.tokens:,} validation tokens"]:
-        cache.say(f"{cfg.data}: {remark}")
+        why = (
+            "is copies of one document" if several and not any(is_pair) else "is too short to split"
+        )
+        raise UserError(f"{cfg.data} {why}; give more text, or --val_data")
+    cache.say(f"{cfg.data}: {train.tokens:,} training and {val.tokens:,} validation tokens")
+    return remarks
 
 
 def entries(ledger: IO[bytes]) -> Iterator[tuple[int, ...]]:
@@ -104,7 +110,7 @@ def spool(
     room, checksum, length = max(0, (limit or math.inf) - kept), 0, 0
     with tqdm(initial=kept, total=limit, unit="tok", unit_scale=True, disable=None) as bar:
         while room and (first := next(files, None)):
-            for chunk, ids, begin, split in encoded(until_next_save(first), tokenizer, width):
+            for chunk, ids, begin, split in encoded(until_next_save(first), cfg, tokenizer, width):
                 ids = ids if len(ids) <= room or split else ids[: int(room)]  # a pair stays whole
                 tokens.write(ids.data)
                 bar.update(len(ids))
@@ -129,17 +135,37 @@ def save(path: Path, spools: list[IO[bytes]], done: int, notes: Counter[str]) ->
 
 def restore(path: Path, spools: list[IO[bytes]]) -> tuple[int, Counter[str]]:
     """Cuts the spools back to the last save. Returns the source files done, and their notes."""
-    sizes, done, notes = json.loads(path.read_bytes()) if path.exists() else ([0, 0], 0, {})
-    if any(file.tell() < size for file, size in zip(spools, sizes)):  # partly deleted
-        path.unlink()
-        return restore(path, spools)
+    sizes, done, notes = [0, 0], 0, {}
+    with suppress(FileNotFoundError, ValueError):
+        saved = json.loads(path.read_bytes())
+        if all(file.tell() >= size for file, size in zip(spools, saved[0])):  # else partly deleted
+            sizes, done, notes = saved
     for file, size in zip(spools, sizes):
         file.truncate(size)
         file.seek(size)
     return done, Counter(notes)
 
 
-def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterator[Encoded]:
+def documents(chunks: Iterator[Chunk], cfg: Config, tokenizer: Tokenizer) -> Iterator[Chunk]:
+    """Ids that come ready are cut at their end-of-text. A row that may be a chat stays whole."""
+    inside, is_chat = False, tokenizer.vocabulary.options.get("chat_template")
+    for chunk in chunks:
+        if (ids := chunk.ids) is None:
+            yield chunk
+            continue
+        shards.require_known(ids, tokenizer.vocab_size, cfg.data)
+        marks = np.flatnonzero((ids == tokenizer.eot) | (ids == tokenizer.lead))
+        if is_chat and not (inside or chunk.more):
+            marks = marks[(marks == 0) | (marks >= len(ids) - 2)]
+        for a, b in pairwise([-1, *marks.tolist(), len(ids)]):
+            if b > a + 1 or inside:
+                inside = chunk.more and b == len(ids)
+                yield chunk._replace(ids=ids[a + 1 : b], more=inside)
+
+
+def encoded(
+    chunks: Iterator[Chunk], cfg: Config, tokenizer: Tokenizer, width: int
+) -> Iterator[Encoded]:
     """In order, with a bounded number of batches in flight. tiktoken releases the GIL."""
 
     def spelled(chunk: Chunk) -> Chunk:
@@ -154,7 +180,7 @@ def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterat
         done, dtype = [], np.dtype(f"<u{width}")
         texts, continues = [c.text for c in batch], [c.continues for c in batch]
         for chunk, ids in zip(batch, tokenizer.encode_all(texts, continues)):
-            begin = split = 0
+            begin, split, ids = 0, 0, ids if chunk.ids is None else chunk.ids
             if chunk.prompt is not None:  # by itself, as in sampling: no token spans the split
                 prompt = tokenizer.encode(str(chunk.prompt))
                 begin, split = int(tokenizer.opens_itself(prompt)), 1 + len(prompt)
@@ -165,10 +191,11 @@ def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterat
     pending: deque[Future] = deque()
     with ThreadPoolExecutor(CORES) as pool:
         batch, size = [], 0
-        for chunk in map(spelled, chunks):
+        for chunk in map(spelled, documents(chunks, cfg, tokenizer)):
             batch.append(chunk)
             size += len(chunk.text) + len(chunk.prompt or "") + 100  # a short one costs more
-            if size >= sources.CHUNK_CHARS:
+            size += 0 if chunk.ids is None else len(chunk.ids)
+            if size >= readers.CHUNK_CHARS:
                 pending.append(pool.submit(encode, batch))
                 batch, size = [], 0
                 if len(pending) > 2 * CORES:
@@ -178,8 +205,8 @@ def encoded(chunks: Iterator[Chunk], tokenizer: Tokenizer, width: int) -> Iterat
             yield from future.result()
 
 
-def validation_shares(sizes: dict[int, int], fraction: float, may_cut: bool) -> dict[int, float]:
-    """By bucket, the share of each document, from its end, that is held out."""
+def validation_shares(sizes: dict[int, int], fraction: float, whole: set[int]) -> dict[int, float]:
+    """By bucket, the share that is held out. At most one document is cut, and none in `whole`."""
     total, few = sum(sizes.values()), len(sizes) <= FEW
     wanted = missing = total - int(total * (1 - fraction))  # rounded as nanoGPT does
     shares: dict[int, float] = {}
@@ -191,7 +218,9 @@ def validation_shares(sizes: dict[int, int], fraction: float, may_cut: bool) -> 
         elif few:
             break
     if missing > (0 if few else SHORTFALL * wanted):
-        bucket = next(bucket for bucket in order if bucket not in shares)
-        if may_cut or not shares:
-            shares[bucket] = missing / sizes[bucket] if may_cut else 1
+        rest = [bucket for bucket in order if bucket not in shares]
+        if cuttable := [b for b in rest if b not in whole and sizes[b] >= missing]:
+            shares[cuttable[0]] = missing / sizes[cuttable[0]]
+        elif not shares:
+            shares[min(rest, key=sizes.__getitem__)] = 1
     return shares

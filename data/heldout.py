@@ -6,12 +6,14 @@ import numpy as np
 
 from config import Config
 from data.batches import count_tokens
+from data.cache import say_once
 from data.overlap import trained_spans
 from data.packing import Rows, cut, shuffled, whole_pairs, with_splits
-from data.prepare import Data, require_pairs_fit
+from data.prepare import Data
 from system.errors import UserError
 
 MOST_TRAINED = 0.9  # beyond this share, what is left is only what the search missed
+FEW_PAIRS, FEW_SHARE = 5, 0.01  # that may be too long for block_size
 
 
 def shuffled_pieces(
@@ -45,6 +47,24 @@ def validation_rows(pieces: np.ndarray, cfg: Config, rng: np.random.Generator) -
     other_lengths = np.roll(pieces[:, 1], 1) if len(pieces) > 1 else 1
     splits = 1 + (np.random.default_rng(1).random(len(pieces)) * other_lengths).astype(int)
     return Rows(np.column_stack([pieces, splits])[:count], size)
+
+
+def require_pairs_fit(data: Data, cfg: Config) -> None:
+    """A pair is never cut, so one that is longer than a row is left out."""
+    sides = {"validation": data.val} | ({} if cfg.eval_only else {"training": data.train})
+    lengths = {
+        s: np.diff(c.bounds) - c.pairs[:, 0] for s, c in sides.items() if c.pairs is not None
+    }
+    counts = {side: int((n > cfg.block_size).sum()) for side, n in lengths.items()}
+    if not any(counts.values()):
+        return
+    parts = (f"{counts[side]:,} of {len(n):,} {side}" for side, n in lengths.items())
+    what = f"{' and '.join(parts)} pairs are longer than block_size={cfg.block_size}"
+    way_out = f"--block_size={max(n.max() for n in lengths.values())} fits all"
+    few = max(FEW_PAIRS, FEW_SHARE * sum(map(len, lengths.values())))
+    if sum(counts.values()) > few or any(counts[side] == len(n) for side, n in lengths.items()):
+        raise UserError(f"{what}; {way_out}")
+    say_once(f"{what}, and are left out; {way_out}")
 
 
 class HeldOut:

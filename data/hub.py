@@ -1,6 +1,5 @@
 """The files of a data set or a model on the Hugging Face hub."""
 
-import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -34,13 +33,24 @@ def latest(name: str) -> Listing:
 
 def pinned(name: str) -> Listing:
     """The data set as it was first seen, so that all ranks agree and later runs need no network."""
-    path = cache.entry("hub", name)
-    if not path.exists():
-        listing = latest(name)
-        with cache.locked(path):
-            if not path.exists():
-                write_text(path, json.dumps(listing))
-    return Listing(*json.loads(path.read_bytes()))
+    return Listing(*cache.value(cache.entry("hub", name), lambda: latest(name)))
+
+
+def data_files(name: str, subset: str, split: str) -> list[str]:
+    """The paths or addresses that `datasets` would read for a hub data set or a data set folder."""
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else local files cost a web request too
+    try:
+        by_split = datasets.load_dataset_builder(name, subset or None).config.data_files
+    except Exception as error:  # the hub, fsspec and datasets each raise their own kinds
+        raise UserError(
+            f"{name} could not be read as a data set; check its name, --subset and the network: "
+            f"{error}"
+        ) from error
+    if split not in by_split:
+        raise UserError(f"{name} has no split {split!r}; give --split one of {list(by_split)}")
+    return list(by_split[split])
 
 
 def download(name: str, file: str) -> Path:
@@ -85,7 +95,7 @@ def model_folder(name: str, failure: str, weights: bool = False) -> Path:
 def is_fetched(name: str, weights: bool = False) -> bool:
     note = cache.entry("model", name, weights)  # names the folder of a finished download
     return note.exists() and any(
-        Path(note.read_text()).glob("*.safetensors" if weights else "*.json")
+        Path(note.read_text(errors="replace")).glob("*.safetensors" if weights else "*.json")
     )
 
 

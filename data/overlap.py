@@ -40,7 +40,7 @@ def trained_spans(data: Data, cfg: Config) -> np.ndarray:
 def ancestor(start: dict[str, Any], own: Corpus, tokenizer: Tokenizer) -> list[str]:
     """The fingerprint of what this run trained on, if its hashes are cached or can be made."""
     wanted = start["record"]["experiment"].get("data_content")  # format 1 has none
-    if cache.entry("hashes", wanted, CODE).exists():
+    if cache.is_whole(cache.entry("hashes", wanted, CODE)):
         return [wanted]
     if wanted == own.fingerprint:
         return [remember(own)]

@@ -1,7 +1,8 @@
-"""Token files in llm.c's layout, and nanoGPT's bare ones, read as one stream of documents."""
+"""Token files, in llm.c's layout, numpy's or none, read as one stream of documents."""
 
 import hashlib
 import os
+import re
 from array import array
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,11 +18,11 @@ from system.files import replacing
 
 HEADER_BYTES = 1024  # 256 int32: magic, version, token count, zeros
 MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # by the bytes in a token
-HEADERLESS = ("train.bin", "val.bin")
+NOT_TOKENS = re.compile(rb"PK\x03\x04|\x80[\x04\x05]\x95|\x1f\x8b\x08|\x28\xb5\x2f\xfd")
 PAIRS = "{}_pairs.int32"  # beside one side's shards of pairs: see Corpus
 SHARD_TOKENS = 100_000_000
 BLOCK_TOKENS = 1 << 20  # the most that is held in memory while scanning or copying
-DIGEST_BYTES = 32
+DIGEST_BYTES, SAMPLE_BYTES = 32, 1 << 16
 
 
 class Shard(NamedTuple):
@@ -45,24 +46,55 @@ class Shard(NamedTuple):
         return [np.frombuffer(block, self.dtype) for block in blocks]
 
 
-def open_shard(path: Path) -> Shard:
-    size, header = path.stat().st_size, np.fromfile(path, "<i4", 3).tolist()
-    for width, magic in MAGIC.items():
-        if tuple(header[:2]) == magic:
-            if size < HEADER_BYTES or size != HEADER_BYTES + header[2] * width:
-                raise UserError(
-                    f"{path} is truncated or damaged: its {size:,} bytes do not match the token "
-                    "count in its header; copy or prepare it again"
-                )
-            return Shard(path, np.dtype(f"<u{width}"), HEADER_BYTES, header[2])
-    if path.name not in HEADERLESS:
+def open_shard(path: Path, vocab_size: int = 0) -> Shard:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(SAMPLE_BYTES)
+    header = np.frombuffer(start.ljust(12), "<i4", 3).tolist()
+    widths = [width for width, magic in MAGIC.items() if tuple(header[:2]) == magic]
+    if widths:
+        shard = Shard(path, np.dtype(f"<u{widths[0]}"), HEADER_BYTES, header[2])
+    elif start.startswith(b"\x93NUMPY"):
+        try:
+            ids = np.load(path, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise UserError(f"{path} is truncated or is not an array of ids ({error})") from None
+        if ids.dtype.kind not in "iu" or not ids.flags.c_contiguous:
+            raise UserError(f"{path} holds {ids.dtype}, and not token ids in row order")
+        shard = Shard(path, ids.dtype, ids.offset, ids.size)
+    else:
+        width = headerless_width(path, start, size, vocab_size)
+        shard = Shard(path, np.dtype(f"<u{width}"), 0, size // width)
+    if size != shard.offset + shard.length * shard.dtype.itemsize:
         raise UserError(
-            f"{path} is not a token shard: it lacks llm.c's magic number and version, and only "
-            "nanoGPT's train.bin and val.bin may have no header"
+            f"{path} is truncated or damaged: its {size:,} bytes are not {shard.length:,} tokens "
+            f"of {8 * shard.dtype.itemsize} bits; copy or prepare it again"
         )
-    if size % 2:
-        raise UserError(f"{path} is truncated in the middle of a token; copy or prepare it again")
-    return Shard(path, np.dtype("<u2"), 0, size // 2)
+    return shard
+
+
+def headerless_width(path: Path, start: bytes, size: int, vocab_size: int) -> int:
+    """Narrow ids, read two at a time, make huge numbers: so the widest that fits is right."""
+    is_text = len(start) > 100 and not re.search(
+        "[\0-\x08\x0e-\x1f\ufffd]", start.decode(errors="replace")[:-1]
+    )
+    if is_text or NOT_TOKENS.match(start) or (size > 1024 and not any(start[12:1024])):
+        what = "text, 8-bit ids, a pickle, or under an unknown header"
+        what = "a Git LFS pointer; run `git lfs pull`" if b"git-lfs" in start[:30] else what
+        raise UserError(f"{path} is not a token shard of 16, 32 or 64 bits: it is {what}")
+    for width in (8, 4):
+        ids = np.frombuffer(start, f"<u{width}", len(start) // width)
+        if len(ids) and (ids.max() < vocab_size or (ids.max() < 2**19 and np.median(ids) < 2**16)):
+            return width
+    return 2
+
+
+def require_known(ids: np.ndarray, vocab_size: int, where: str) -> None:
+    if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise UserError(
+            f"{where} holds token id {outside[0]}, outside the vocabulary of {vocab_size}: "
+            "it is damaged, or --tokenizer is not the one that made it"
+        )
 
 
 class Writer:
@@ -115,10 +147,12 @@ class Corpus:
         self, paths: Sequence[Path], eot: int, vocab_size: int, pairs: Path | None = None
     ) -> None:
         self.eot = self.lead = self.end = eot
-        self.shards = [shard for shard in map(open_shard, paths) if shard.length]
+        self.shards = [s for s in (open_shard(path, vocab_size) for path in paths) if s.length]
         for shard in self.shards:
             if eot > np.iinfo(shard.dtype).max:
-                raise UserError(f"{shard.path} has 16-bit tokens, too small for this --tokenizer")
+                raise UserError(
+                    f"{shard.path} has {shard.dtype} ids, too small for this --tokenizer"
+                )
         lead = bool(self.shards) and self.shards[0].read(0, 1)[0] != eot
         self.starts = np.cumsum([int(lead), *(shard.length for shard in self.shards)])
         index = cache.entry(
@@ -145,11 +179,7 @@ class Corpus:
         for shard, start in zip(self.shards, self.starts):
             for at in range(0, shard.length, BLOCK_TOKENS):
                 tokens = shard.read(at, BLOCK_TOKENS)
-                if tokens.max() >= vocab_size:
-                    raise UserError(
-                        f"{shard.path} holds token id {tokens.max()}, outside the vocabulary of "
-                        f"{vocab_size}: it is damaged, or --tokenizer is not the one that made it"
-                    )
+                require_known(tokens, vocab_size, f"{shard.path} (read as {shard.dtype})")
                 digest.update(tokens.data)
                 file.write((np.flatnonzero(tokens == self.eot) + start + at).tobytes())
                 ended = tokens[-1] == self.eot

@@ -1,36 +1,20 @@
-"""What `--data` names, as a stream of text: files, folders, hub data sets, built-in corpora."""
+"""What `--data` names, as a stream of documents: files, data sets and built-in corpora."""
 
-import codecs
-import glob
-import gzip
 import os
 import re
 import sys
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from pathlib import Path
-from typing import IO
 
 from config import Config
-from data import cache, hub, stdlib, tables, tasks
+from data import cache, folders, hub, readers, stdlib, tasks
 from data.chunks import Chunk, pair
 from system.errors import UserError
 from system.source import digests
 
-MANIFEST = "nanomask.json"  # describes a prepared folder
 TASK = "task:"
-JSON = (".json", ".jsonl", ".ndjson")
-DELIMITERS = {".csv": ",", ".tsv": "\t"}
-SUFFIXES = (".txt", ".text", ".md", ".rst", ".parquet", *JSON, *DELIMITERS)
-UNREADABLE = (".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".xlsx", ".pdf", ".npy", ".arrow")
-CHUNK_CHARS = 1 << 18
-LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)  # no tiktoken pattern joins across it
-
-
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+FOR_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
 
 
 def built_in(source: str) -> bool:
@@ -42,43 +26,62 @@ def on_hub(source: str) -> bool:
 
 
 def local(source: str) -> Path | None:
-    """The file or folder that `source` names; None for built-in corpora and hub ids."""
-    path = Path(os.path.expanduser(source))
+    """The file, folder or pattern that `source` names; None for built-in corpora and hub ids."""
     if built_in(source):
         return None
-    if source and (path.is_file() or path.is_dir()):
-        return path
-    if hub.is_id(source) and suffix(path) not in (*SUFFIXES, *UNREADABLE, ".bin"):
+    if any(os.path.isfile(path) or os.path.isdir(path) for path in folders.matches(source)):
+        return Path(os.path.expanduser(source))
+    if hub.is_id(source) and not folders.kind(source):
         return None
     raise UserError(f"no file or folder {source!r}; a hub data set is named owner/name")
 
 
-def files(path: Path) -> list[Path]:
-    """The file itself, or a folder's files at any depth, hidden ones aside."""
-    found = [path] if path.is_file() else []
-    for parent, folders, names in os.walk(path, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if name[0] != "." and name != MANIFEST]
-    return sorted(found)
+def is_data_set(folder: Path, cfg: Config) -> bool:
+    if cfg.subset or cfg.val_split or cfg.split != "train":
+        return folder.is_dir()
+    card = folder / "README.md"
+    return card.is_file() and bool(re.search(rb"(?m)^(configs|dataset_info):", card.read_bytes()))
 
 
-def identity(source: str) -> object:
-    """Differs once the source's text may have changed."""
-    if path := local(source):
-        return cache.stamps(file for file in files(path) if file.exists())  # links may dangle
-    if source.startswith(TASK):
-        return source, digests("data/tasks.py", skipping=("system/", "config.py"))
-    if source.startswith(stdlib.PACKAGE):
-        return sys.version, cache.stamps(stdlib.modules(source))
-    return (sys.version, str(stdlib.ROOT)) if source == "stdlib" else source
+def files(cfg: Config, skipped: Counter[str]) -> list[str]:
+    if (path := local(cfg.data)) is None:
+        return hub.data_files(cfg.data, cfg.subset, cfg.split)
+    if cfg.val_split and (path / "state.json").is_file():
+        raise UserError(f"{path} holds a single split; leave val_split out")
+    if (saved := folders.saved_to_disk(path, cfg.split)) is not None:
+        return saved
+    if is_data_set(path, cfg):
+        return hub.data_files(str(path.resolve()), cfg.subset, cfg.split)
+    return folders.files(cfg.data, skipped)
+
+
+def identity(cfg: Config) -> object:
+    """Differs once the source's text may have changed. Says what a folder holds and is not read."""
+    if cfg.data.startswith(TASK):
+        return cfg.data, digests("data/tasks.py", skipping=("system/", "config.py"))
+    if cfg.data.startswith(stdlib.PACKAGE):
+        return sys.version, cache.stamps(stdlib.modules(cfg.data))
+    if not local(cfg.data):
+        return (sys.version, str(stdlib.ROOT)) if cfg.data == "stdlib" else cfg.data
+    skipped: Counter[str] = Counter()
+    found = files(cfg, skipped)
+    for what, count in skipped.items():
+        cache.say_once(f"{cfg.data}: {what}: {count:,}")
+    shared = len(os.path.commonpath(found)) if len(found) > 1 else sys.maxsize
+    pooled = (file for file in found if FOR_VALIDATION.search(file[shared:].lower()))
+    if 0 < cfg.val_fraction < 1 and (file := next(pooled, None)):
+        cache.say_once(
+            f"{file} is pooled with the rest of {cfg.data}, and split by val_fraction; to "
+            "hold it out, name it with --val_data and the training text alone with --data"
+        )
+    return cache.stamps(file for file in found if "://" not in file)
 
 
 def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
     """The documents of cfg.data, as a stream for each file, which is opened on first use.
 
-    What is skipped or changed is counted in `notes`.
+    What is skipped or changed in them is counted in `notes`.
     """
-    path = local(cfg.data)
     streams: Iterable[Iterator[Chunk]]
     if cfg.data.startswith(TASK):
         examples = tasks.examples(cfg.data.removeprefix(TASK), cfg, held_out=cfg.val_fraction == 1)
@@ -86,82 +89,16 @@ def read(cfg: Config, notes: Counter[str]) -> Iterator[Iterator[Chunk]]:
     elif built_in(cfg.data):
         functions = stdlib.functions(cfg.data, notes)
         streams = [(Chunk(text, group=module) for text, module in functions)]
-    elif path is None or (path.is_dir() and is_data_set(path, cfg)):
-        name = str(path.resolve()) if path else cfg.data
-        how = {"name": cfg.subset or None, "split": cfg.split}
-        streams = tables.dataset_files(cfg, cfg.data, name, **how)
     else:
-        streams = (read_file(file, cfg, notes, in_folder=file != path) for file in files(path))
+        streams = (readers.read_file(file, cfg, notes) for file in files(cfg, Counter()))
     return (without_blanks(chunks, notes) for chunks in streams)
 
 
 def without_blanks(chunks: Iterator[Chunk], notes: Counter[str]) -> Iterator[Chunk]:
     inside = False
-    for chunk in chunks:
-        if inside or chunk.more or chunk.prompt or (chunk.text and not chunk.text.isspace()):
-            yield Chunk(*chunk[:3], dict(notes), chunk.prompt, inside or chunk.continues)
+    for text, more, group, _, prompt, continues, ids in chunks:
+        if inside or more or prompt or ids is not None or (text and not text.isspace()):
+            yield Chunk(text, more, group, dict(notes), prompt, inside or continues, ids)
         else:
             notes["records skipped for having no text"] += 1
-        inside = chunk.more
-
-
-def is_data_set(folder: Path, cfg: Config) -> bool:
-    if cfg.subset or cfg.val_split or cfg.split != "train":
-        return True
-    card = folder / "README.md"
-    return card.is_file() and bool(re.search(rb"(?m)^(configs|dataset_info):", card.read_bytes()))
-
-
-def read_file(path: Path, cfg: Config, notes: Counter[str], in_folder: bool) -> Iterator[Chunk]:
-    kind = suffix(path)
-    if in_folder and kind not in SUFFIXES:
-        notes[f"files skipped for their ending {kind!r}"] += 1
-        return
-    if kind in UNREADABLE:
-        raise UserError(f"{path}: {kind} is not read; give text, JSON, CSV or Parquet, or gzip it")
-    if kind == ".parquet":
-        name = glob.escape(str(path.absolute()))
-        for chunks in tables.dataset_files(cfg, path, "parquet", data_files=name, split="train"):
-            yield from chunks
-        return
-    try:
-        with open_text(path, cfg.encoding) as file:
-            if kind in JSON:
-                yield from tables.json_chunks(file, cfg, notes, path)
-            elif kind in DELIMITERS:
-                yield from tables.csv_chunks(file, cfg, notes, path, DELIMITERS[kind])
-            else:
-                yield from plain_text(file, cfg.document)
-    except UnicodeError as error:
-        raise UserError(
-            f"{path} is not {cfg.encoding} text; name its encoding, such as --encoding=cp1252 "
-            "or --encoding=utf-16"
-        ) from error
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}); copy it again") from error
-
-
-def open_text(path: Path, encoding: str) -> IO[str]:
-    try:
-        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        if path.suffix.lower() == ".gz":
-            return gzip.open(path, "rt", encoding=encoding)
-        return path.open(encoding=encoding)
-    except LookupError as error:
-        raise UserError(f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252") from error
-
-
-def plain_text(file: IO[str], document: str) -> Iterator[Chunk]:
-    if document == "line":
-        yield from (Chunk(line.removesuffix("\n")) for line in file)
-    elif document == "paragraph":
-        runs = ("".join(lines) for blank, lines in groupby(file, str.isspace) if not blank)
-        yield from (Chunk(run.removesuffix("\n")) for run in runs)
-    else:
-        text = file.read(CHUNK_CHARS)
-        while following := file.read(CHUNK_CHARS):
-            word = LAST_WORD_END.match(text)
-            cut = word.end() if word else len(text)
-            yield Chunk(text[:cut], more=True)
-            text = text[cut:] + following
-        yield Chunk(text)
+        inside = more

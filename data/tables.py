@@ -1,17 +1,17 @@
-"""The texts, pairs or chats in JSON, CSV and `datasets` tables."""
+"""The texts, pairs, chats or token ids in JSON, CSV, Parquet and Arrow tables."""
 
 import csv
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from config import Config
-from data import cache
 from data.chunks import Chunk, chat, pair
+from data.folders import ending
 from data.tokenizer import SURROGATE
 from system.errors import UserError
 
@@ -33,15 +33,23 @@ def choices(names: Iterable[str], cfg: Config) -> list[dict[str, str]]:
         return [{"messages": cfg.messages_column}]
     if cfg.text_column != Config.text_column:
         return [text]
-    ways = [text, pairs, {"messages": "messages"}]
+    ids = {"ids": "input_ids"}
+    ways = [text, pairs, {"messages": "messages"}, ids | {"real": "attention_mask"}, ids]
     return [way for way in ways if all(matches(names, name) for name in way.values())] or [text]
 
 
-def columns(names: Iterable[str], cfg: Config, where: object, hint: str = "") -> dict[str, str]:
+def has_columns(names: Iterable[str], cfg: Config) -> bool:
+    return all(matches(names, name) for name in choices(names, cfg)[0].values())
+
+
+def columns(
+    names: Iterable[str], cfg: Config, notes: Counter[str], where: object, hint: str = ""
+) -> dict[str, str]:
     """The best way, with each name as the table spells it."""
     best, *others = choices(names, cfg)
     if others and "text" in best:
-        cache.say(f"{where}: its text column is read, and not its {' and '.join(others[0])}")
+        unread = " and ".join(others[0].values())
+        notes[f"files whose text column is read, and not their {unread}"] += 1
     return {role: column(names, role, name, where, hint) for role, name in best.items()}
 
 
@@ -64,6 +72,13 @@ def chunks(cells: dict[str, Any], where: object) -> list[Chunk]:
         return chat(cells["messages"] or [], where) or [Chunk("")]
     if None in cells.values():
         return [Chunk("")]
+    if "ids" in cells:
+        try:  # in a CSV cell the list is JSON
+            ids, *real = (json.loads(x) if isinstance(x, str) else x for x in cells.values())
+            ids = np.array(ids, np.int64).reshape(len(ids))
+            return [Chunk(ids=ids[np.array(real[0], np.int8) > 0] if real else ids)]
+        except (ValueError, TypeError, IndexError, OverflowError):
+            raise UserError(f"{where}: {cells['ids']!r:.60} is not a list of token ids") from None
     if all(isinstance(value, list) for value in cells.values()):  # each a part of a chat
         return chat(cells["prompt"] + cells["completion"], where) or [Chunk("")]
     for role, value in cells.items():
@@ -79,7 +94,7 @@ def as_text(value: object, where: object) -> str:
     return value or ""
 
 
-def json_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> Iterator[Chunk]:
+def json_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: str) -> Iterator[Chunk]:
     def cell(record: dict[str, Any], role: str, name: str, where: str) -> Any:
         return record[column(record, role, name, where)] if matches(record, name) else None
 
@@ -88,7 +103,7 @@ def json_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> 
     names = {name: None for _, record in first if isinstance(record, dict) for name in record}
     wanted = choices(names, cfg)[0]
     if names:  # one spelling of each, since records may differ in that
-        columns({name.strip().lower(): name for name in names}.values(), cfg, path)
+        columns({name.strip().lower(): name for name in names}.values(), cfg, notes, path)
     for where, record in chain(first, records):
         cells = {"text": record}
         if isinstance(record, dict):
@@ -102,7 +117,7 @@ def json_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: Path) -> 
             yield chunk
 
 
-def json_records(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
+def json_records(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
     """A value on each line, or else one array or object that is laid out over the whole file."""
     # Numbers keep their spelling, and NaN is how pandas writes a missing value.
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -124,9 +139,7 @@ def json_records(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {number}", value
 
 
-def csv_chunks(
-    file: IO[str], cfg: Config, notes: Counter[str], path: Path, usual: str
-) -> Iterator[Chunk]:
+def csv_chunks(file: IO[str], cfg: Config, notes: Counter[str], path: str) -> Iterator[Chunk]:
     csv.field_size_limit(2**31 - 1)
     lines = enumerate(islice(file, cfg.skip_rows, None), cfg.skip_rows)
     above, top = next(((n, line) for n, line in lines if line.strip()), (0, ""))
@@ -138,17 +151,34 @@ def csv_chunks(
 
     def fit(delimiter: str) -> tuple[bool, int]:
         names = next(csv.reader([top], delimiter=delimiter, skipinitialspace=True))
-        wanted = choices(names, cfg)[0].values()
-        return all(matches(names, name) for name in wanted), len(names)
+        return has_columns(names, cfg), len(names)
 
-    delimiter = given or max(usual + ",;\t|", key=fit)
-    spaced = delimiter + " " in top
-    rows = csv.reader(chain([top], file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    def remembered(line: str) -> str:
+        spanned.append(line)
+        return line
+
+    delimiter = given or max("\t,;|" if ending(path) == "tsv" else ",;\t|", key=fit)
+    spanned: list[str] = []  # the lines of the row at hand
+    rows = csv.reader(
+        map(remembered, chain([top], file)),
+        delimiter=delimiter,
+        skipinitialspace=delimiter + " " in top,
+        quoting=csv.QUOTE_NONE if cfg.quotes is False else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     try:
         header = next(rows)
         hint = ", pass over a title with --skip_rows, or give the separator with --delimiter"
-        wanted = columns(header, cfg, f"{path}, line {above + 1}", hint)
+        wanted = columns(header, cfg, notes, f"{path}, line {above + 1}", hint)
+        spanned.clear()
         for row in rows:
+            if cfg.quotes is None and look_like_rows(spanned, delimiter, len(header)):
+                raise UserError(
+                    f"{path}, line {above + rows.line_num - len(spanned) + 1}: a quote takes in "
+                    f"{len(spanned)} lines that each look like a row; if quotes are plain text "
+                    "here, pass --quotes=false, and if they enclose cells, --quotes=true"
+                )
+            spanned.clear()
             if len(row) > len(header) and any(row):
                 raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
             if len(row) < len(header) and any(row):
@@ -159,47 +189,36 @@ def csv_chunks(
     except csv.Error as error:
         raise UserError(
             f"{path}, line {above + rows.line_num}: {error}; put cells that hold {delimiter!r} or "
-            "quotes in quotes and double the inner ones, or set --delimiter"
+            "quotes in quotes and double the inner ones, or set --delimiter or --quotes=false"
         ) from error
 
 
-def dataset_files(cfg: Config, where: object, path: str, **how: Any) -> Iterator[Iterator[Chunk]]:
-    """A stream for each file of a hub data set or a data set folder, or for a Parquet file."""
-    import datasets
-
-    def read(rows: Any, wanted: dict[str, str]) -> Iterator[Chunk]:
-        with dataset_errors(where):
-            for batch in rows.iter(batch_size=256):
-                wanted = wanted or columns(batch, cfg, where)
-                for values in zip(*(batch[name] for name in wanted.values())):
-                    yield from chunks(dict(zip(wanted, values)), where)
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else local files cost a web request too
-    with dataset_errors(where):
-        rows = datasets.load_dataset(path, streaming=True, **how)
-        wanted = columns(rows.column_names, cfg, where) if rows.column_names else {}
-        if wanted:
-            rows = rows.select_columns(list(set(wanted.values())))
-        yield from (read(file, wanted) for file in single_files(rows))
+def look_like_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Text has commas, so there it takes a number at the start of every line too."""
+    if len(lines) < 2 or width < 2:
+        return False
+    rows = [line.split(delimiter) for line in lines if line.strip()]
+    if delimiter == "\t":
+        return all(len(row) == width for row in rows)
+    return all(len(row) >= width and row[0].isdigit() for row in rows)
 
 
-def single_files(rows: Any) -> Iterator[Any]:
-    """By halves, since each call of `shard` takes time for every file that `rows` has."""
-    if rows.num_shards == 1:
-        yield rows
-    else:
-        for half in range(2):
-            yield from single_files(rows.shard(2, half, contiguous=True))
+def arrow_chunks(file: Any, cfg: Config, notes: Counter[str], path: str) -> Iterator[Chunk]:
+    import pyarrow as pa
+    from pyarrow import parquet
 
-
-@contextmanager
-def dataset_errors(where: object) -> Iterator[None]:
     try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub, fsspec, Arrow and pandas each raise their own kinds
-        raise UserError(
-            f"{where} could not be read as a data set; check its name, --subset, --split and the "
-            f"network: {error}"
-        ) from error
+        if file.peek(4).startswith(b"PAR1"):
+            table = parquet.ParquetFile(file)
+            wanted = columns(table.schema_arrow.names, cfg, notes, path)
+            batches = table.iter_batches(256, columns=sorted(set(wanted.values())))
+        else:
+            whole = pa.ipc.open_file(file) if file.peek(6).startswith(b"ARROW1") else None
+            table = whole or pa.ipc.open_stream(file)
+            wanted = columns(table.schema.names, cfg, notes, path)
+            batches = map(whole.get_batch, range(whole.num_record_batches)) if whole else table
+        for batch in batches:
+            for values in zip(*(batch[name].to_pylist() for name in wanted.values())):
+                yield from chunks(dict(zip(wanted, values)), path)
+    except pa.ArrowException as error:
+        raise UserError(f"{path} could not be read as a table ({error}); copy it again") from error

@@ -61,8 +61,8 @@ def argument(word: str) -> str:
 
 def plan_training(shared: Settings, specs: list[str], seeds: int) -> list[Plan]:
     arms, plans = read_arms(specs), []
-    if seeds < 1:
-        raise UserError(f"seeds={seeds} is impossible: it must be 1 or more")
+    if not 1 <= seeds <= 1000:
+        raise UserError(f"seeds={seeds} is impossible: it must be from 1 to 1000")
     if "mask" in shared and all("mask" in arm for arm in arms.values()):
         raise UserError(f"every arm overrides mask={shared['mask']}; name arms with --arms=A,B")
     for name, own in arms.items():

@@ -79,9 +79,9 @@ class StoredRun:
         self.folder, self.record = folder, read_record(folder)
         self.recipe = Recipe(self.record)
         self.stored = self.recipe.stored
-        self.evaluations = {
-            line["step"]: line for line in read_metrics(folder) if "val_loss" in line
-        }
+        # Later lines are of an extension that failed before it was saved.
+        kept = (line for line in read_metrics(folder) if line["step"] <= self.stored["max_iters"])
+        self.evaluations = {line["step"]: line for line in kept if "val_loss" in line}
         self.step = max(self.evaluations, default=-1)
         self.finished = self.stored["eval_only"] or self.step >= self.stored["max_iters"]
 

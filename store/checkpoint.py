@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,29 +49,37 @@ def save(
     model: GPT,
     record: Record,
     tally: Tally,
-    optimizer: dict[str, Tensor],
+    optimizer: dict[str, Tensor] | None,
     vocabulary: Vocabulary | None,
 ) -> None:
     # Copies, since weights that are shared by hand cannot be saved as they are.
     weights = {n: w.to("cpu", copy=True).contiguous() for n, w in model.state_dict().items()}
     tensors = {f"model.{name}": weight for name, weight in weights.items()}
-    tensors |= {f"optimizer.{name}": value.contiguous() for name, value in optimizer.items()}
+    tensors |= {
+        f"optimizer.{name}": value.contiguous() for name, value in (optimizer or {}).items()
+    }
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"the run diverged by step {tally.step}, so {path} is left as it was")
     tensors["probe"] = behaviour.probe(model.cfg, model.vocab_size, weights)
     if vocabulary:
-        text = bytearray(json.dumps(vars(vocabulary)).encode())
-        tensors["vocabulary"] = torch.frombuffer(text, dtype=torch.uint8)
+        packed = bytearray(json.dumps(vars(vocabulary)).encode())
+        tensors["vocabulary"] = torch.frombuffer(packed, dtype=torch.uint8)
     header = {"format": FORMAT, "config": model.cfg.stored(), "vocab_size": model.vocab_size}
     header |= {"record": asdict(record), "progress": asdict(tally)}
+    header |= {"resumable": optimizer is not None, "checksums": checksums(tensors)}
+    text = json.dumps(header)
     try:
         with replacing(path) as partial:
-            save_file(tensors, partial, {"nanomask": json.dumps(header)})
+            save_file(tensors, partial, {"nanomask": text, "crc": str(zlib.crc32(text.encode()))})
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write {path} ({error}); the last checkpoint is whole, "
             "so make room and run the same command again"
         ) from None
+
+
+def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    return {n: zlib.crc32(x.flatten().view(torch.uint8).numpy().data) for n, x in tensors.items()}
 
 
 def open_tensors(path: Path) -> Any:
@@ -103,7 +112,12 @@ def load_weights(
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, open_tensors(path)
-        self.header = header = json.loads((self.file.metadata() or {}).get("nanomask", "{}"))
+        self.verified: set[str] = set()
+        stored = self.file.metadata() or {}
+        text = stored.get("nanomask", "{}")
+        if stored.get("crc") not in (None, str(zlib.crc32(text.encode()))):
+            raise UserError(f"{path} is damaged in its header; restore a copy of it")
+        self.header = header = json.loads(text)
         if not header:
             raise UserError(
                 f"{path} is not a nanomask checkpoint; for an open model, name its folder"
@@ -121,11 +135,15 @@ class Checkpoint:
             self.record = Record("", known, format=1)
 
     @property
+    def vocab_size(self) -> int:
+        return self.header.get("vocab_size") or len(self.tensor("model.token_embedding"))
+
+    @property
     def has_vocabulary(self) -> bool:
         return "vocabulary" in self.file.keys()  # noqa: SIM118
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(**json.loads(self.file.get_tensor("vocabulary").numpy().tobytes()))
+        return Vocabulary(**json.loads(self.tensor("vocabulary").numpy().tobytes()))
 
     def require_same_rules(self) -> None:
         """The name of the mask that the model was trained with must still mean that mask."""
@@ -141,11 +159,11 @@ class Checkpoint:
                 f"{self.path} is of format 1, which cannot tell if model.py was edited since"
             )
         try:
-            now = behaviour.probe(self.cfg, self.header["vocab_size"], self.part("model"))
+            now = behaviour.probe(self.cfg, self.vocab_size, self.part("model"))
         except RuntimeError:
             what = f"the weights in {self.path} no longer fit the model"
         else:
-            if not (off := behaviour.deviation(now, self.file.get_tensor("probe"))):
+            if not (off := behaviour.deviation(now, self.tensor("probe"))):
                 return
             what = f"the weights in {self.path} give logits up to {off:.2g} from those when saved"
         if edits := code.edited_since(self.record, self.cfg):
@@ -157,12 +175,25 @@ class Checkpoint:
     def refusal(self, what: str) -> UserError:
         return code.refusal(what, self.path.parent, self.record, f"{Path(sys.argv[0]).name} ...")
 
+    def tensor(self, name: str) -> Tensor:
+        tensor, known = self.file.get_tensor(name), self.header.get("checksums")
+        if known and name not in self.verified:  # format 1 has none
+            if checksums({name: tensor})[name] != known.get(name):
+                raise UserError(f"{self.path} is damaged in {name}; restore a copy of it")
+            self.verified.add(name)
+        return tensor
+
     def part(self, part: str) -> dict[str, Tensor]:
         names = [name for name in self.file.keys() if name.startswith(f"{part}.")]  # noqa: SIM118
-        return {name.partition(".")[2]: self.file.get_tensor(name) for name in names}
+        return {name.partition(".")[2]: self.tensor(name) for name in names}
 
     def optimizer(self) -> dict[str, Tensor]:
         state = self.part("optimizer")
+        if not self.header.get("resumable", state):
+            raise UserError(
+                f"{self.path} holds no optimiser state, as if it were best.safetensors; restore "
+                f"the checkpoint, or start a new run with --init_from={self.path}"
+            )
         return state if self.header["format"] > 1 else optimizer_of_format_1(state)
 
 

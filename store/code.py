@@ -15,21 +15,9 @@ from system.errors import UserError
 
 # These files check, store or report, or count by what they give: tokens, weights, rules, settings.
 BYSTANDERS = (
-    *(
-        "store/",
-        "report/",
-        "masks.py",
-        "attention/check.py",
-        "attention/mfu.py",
-        "attention/proof.py",
-    ),
-    *(
-        "data/prepare.py",
-        "data/tokenizer.py",
-        "data/vocabulary.py",
-        "data/cache.py",
-        "data/overlap.py",
-    ),
+    *("store/", "report/", "masks.py"),
+    *(f"attention/{name}.py" for name in ("check", "mfu", "proof")),
+    *(f"data/{name}.py" for name in ("prepare", "tokenizer", "cache", "overlap")),
     *(f"system/{name}.py" for name in ("cli", "errors", "files", "source", "values")),
 )
 

@@ -16,7 +16,7 @@ from data.objective import Objective
 from data.prepare import Data
 from store import code
 from store.metrics import read_metrics
-from store.record import LATEST, RUN_FILE, Record, read_record
+from store.record import BEST, LATEST, RUN_FILE, Record, read_record
 from system import source
 from system.errors import UserError, say
 from system.values import written
@@ -90,9 +90,19 @@ def edits(record: Record, now: dict[str, Any], cfg: Config) -> list[str]:
 def record_to_continue(cfg: Config, now: dict[str, Any]) -> Record | None:
     """That of out_dir, if its run has taken a step. Refuses another experiment, or other code."""
     folder = Path(cfg.out_dir)
-    if not (folder / RUN_FILE).exists() or not ((folder / LATEST).exists() or read_metrics(folder)):
+    if not (folder / RUN_FILE).exists():
         return None
-    record = read_record(folder)
+    record, log = read_record(folder), read_metrics(folder)
+    if not (folder / LATEST).exists():
+        # A run that ended before its first checkpoint starts again. Format 1 does not say which.
+        evaluated = (folder / BEST).exists() or any("val_loss" in line for line in log)
+        if record.saved or (record.format == 1 and evaluated and not cfg.eval_only):
+            raise UserError(
+                f"{folder} has lost its {LATEST}, and a new start would overwrite its history; "
+                "put that file back, or choose another out_dir"
+            )
+        if not log:
+            return None
     found = differences(record, now)
     if record.experiment["max_iters"] < cfg.max_iters:
         del found["max_iters"]

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,15 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """Whole lines only: the last may be torn by a crash, or still being written."""
     path = folder / METRICS
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    found = []
+    for number, line in enumerate(lines, 1):
+        try:
+            found += [json.loads(line)] if line.strip() else []
+            if found and not all(found[-1][key] >= 0 for key in ("step", "tokens", "seconds")):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path}, line {number} is damaged; mend or delete that line") from None
+    return found
 
 
 def require_wandb_login() -> None:
@@ -97,7 +105,8 @@ class Log:
             left = line["seconds"] / step * (self.max_iters - step)
             parts.append(f"{tqdm.format_interval(left)} left")
         if self.bar.disable or "val_loss" in line:
-            tqdm.write(f"step {step}: {', '.join(parts)}", sys.stderr)
+            with suppress(OSError):  # as in `say`
+                tqdm.write(f"step {step}: {', '.join(parts)}", sys.stderr)
         if self.wandb:
             with self.surviving_wandb():
                 self.wandb.log(line)

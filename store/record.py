@@ -26,6 +26,7 @@ class Record:
     dtypes: list[str] = field(default_factory=list)
     # Of init_from: the fingerprint of its `weights`, and of a run its `step`, `record` and `data`.
     start: dict[str, Any] = field(default_factory=dict)
+    saved: bool = False  # whether it has had a checkpoint
     format: int = FORMAT
 
     def predated(self) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def read_record(folder: Path) -> Record:
         content = {"format": 1} | json.loads((folder / RUN_FILE).read_bytes())
         if content["format"] > FORMAT:
             raise UserError(f"{folder} has format {content['format']}; upgrade nanomask")
+        if not content["experiment"].keys() >= {"max_iters", "mask", "mask_rules", "eval_only"}:
+            raise ValueError
         return Record(**content)
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f"{folder} is not a run's folder: it has no readable {RUN_FILE}") from None

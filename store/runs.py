@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from data.prepare import Data
 from model import GPT
 from store import checkpoint, code, identity
 from store.checkpoint import Checkpoint, Tally
-from store.metrics import METRICS, Log, require_wandb_login
+from store.metrics import METRICS, Log, read_metrics, require_wandb_login
 from store.record import BEST, LATEST, RUN_FILE, Record, read_record
 from system import engine
 from system.errors import UserError, say
@@ -36,7 +37,7 @@ class RunFolder:
         self.record = Record(uuid.uuid4().hex[:16], identity.experiment(cfg, data), start=start)
         self.vocabulary = data.tokenizer.at_hand()
         self.metrics: Log | None = None
-        self.saved_step, self.saved_at = 0, time.monotonic()
+        self.saved_step, self.saved_at, self.has_saved = 0, time.monotonic(), False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -88,6 +89,7 @@ class RunFolder:
         tally = None
         if (self.path / LATEST).exists():
             saved = Checkpoint(self.path / LATEST)
+            self.require_own(saved)
             checkpoint.load_weights(model, saved.part("model"), saved.path)
             engine.restore_state(model, optimizer, scaler, saved.optimizer())
             tally = saved.tally
@@ -95,6 +97,27 @@ class RunFolder:
         if self.machine.highest(step, -step) != [step, -step]:
             raise UserError(f"the ranks see different checkpoints: all must share {self.path}")
         return tally
+
+    def require_own(self, saved: Checkpoint) -> None:
+        record = read_record(self.path)
+        differs = identity.differences(saved.record, record.settings()).keys() - {"max_iters"}
+        if saved.record.id not in ("", record.id) or differs:  # format 1 has no id
+            raise UserError(f"{saved.path} is another run's; put this run's own back")
+        if saved.cfg.max_iters > self.cfg.max_iters:
+            raise UserError(f"{self.path} was extended; pass --max_iters={saved.cfg.max_iters}")
+
+    def mend_log(self, tally: Tally) -> None:
+        """A finished run's last line is in its checkpoint too, should the log's be torn."""
+        last = read_metrics(self.path)[-1:]
+        if not self.machine.rank and not (last and last[0].items() >= tally.totals().items()):
+            with closing(Log(replace(self.cfg, wandb_log=False), "", tally.step, None)) as log:
+                log.write(tally.totals() | tally.line)
+
+    def describe(self) -> None:
+        self.record.write(self.path)
+        settings = self.cfg.stored("data", *EXPERIMENT, "run")
+        del settings["allow_edits"]  # to be asked for each time
+        write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False))
 
     @contextmanager
     def logging(
@@ -110,10 +133,8 @@ class RunFolder:
             self.record.write(self.path)  # first, so that whatever follows is known to be ours
         code.keep_copy(self.path, self.record, self.cfg, step)
         self.record.dtypes = sorted({*self.record.dtypes, self.machine.dtype_name})
-        self.record.write(self.path)
-        settings = self.cfg.stored("data", *EXPERIMENT, "run")
-        del settings["allow_edits"]  # to be asked for each time
-        write_text(self.path / CONFIG, yaml.safe_dump(settings, sort_keys=False))
+        if not step:  # else at the next save, so that an extension that fails changes nothing
+            self.describe()
         with closing(Log(self.cfg, self.record.id, step, mfu_per_rate)) as self.metrics:
             yield
 
@@ -132,8 +153,11 @@ class RunFolder:
         if self.metrics:
             self.metrics.sync()  # no checkpoint may be ahead of the log
             checkpoint.save(self.path / LATEST, model, self.record, tally, state, self.vocabulary)
+            if not self.has_saved:
+                self.record.saved = self.has_saved = True
+                self.describe()
         self.saved_step, self.saved_at = tally.step, time.monotonic()
 
     def keep_if_best(self, model: GPT, tally: Tally) -> None:
         if self.metrics and tally.line.get("val_loss", math.inf) < self.metrics.best:
-            checkpoint.save(self.path / BEST, model, self.record, tally, {}, self.vocabulary)
+            checkpoint.save(self.path / BEST, model, self.record, tally, None, self.vocabulary)

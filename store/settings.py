@@ -69,9 +69,10 @@ def brought_by(start: Start, given: dict[str, Any]) -> dict[str, Any]:
             start.checkpoint.require_same_rules()
         return adapted(start.checkpoint.cfg, given.get("data"))
     if start.pretrained:
-        tokenizer = own_tokenizer(start.pretrained, given)
-        return FINE_TUNING | start.pretrained.settings() | {"tokenizer": tokenizer}
-    tokenizer = tokenizer_of(given.get("data", Config.data))
+        settings = FINE_TUNING | start.pretrained.settings()
+        return settings | {"tokenizer": own_tokenizer(start.pretrained, given)}
+    of_data = Config(**{key: given[key] for key in keys("data") if key in given})
+    tokenizer = "tokenizer" not in given and tokenizer_of(of_data)
     return {"tokenizer": tokenizer} if tokenizer else {}
 
 

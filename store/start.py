@@ -88,7 +88,7 @@ class Start:
     def vocab_size(self, cfg: Config) -> int:
         """An open model may have more rows than its tokenizer has ids."""
         if saved := self.checkpoint or self.own:
-            return saved.header["vocab_size"]
+            return saved.vocab_size
         if self.pretrained:
             return self.pretrained.config["vocab_size"]
         return self.tokenizer(cfg).vocab_size

@@ -2,9 +2,10 @@
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class UserError(Exception):
@@ -14,17 +15,22 @@ class UserError(Exception):
 def say(text: str) -> None:
     """On stderr, and once however many ranks there are."""
     if os.environ.get("RANK", "0") == "0":
-        print(text, file=sys.stderr, flush=True)
+        with suppress(OSError):  # the terminal has hung up, and the run is yet to be saved
+            print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Around a whole command."""
     gc.freeze()  # the collector need not go through torch's modules again, now or at the exit
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the scripts set it while they import
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     except (UserError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
+    except MemoryError:
+        sys.exit("error: out of memory; lower the sizes")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -20,6 +20,16 @@ from config import Config
 from system import card
 from system.errors import UserError
 
+# Ctrl-C, a closed terminal, and what SLURM, LSF, PBS and Grid Engine send before they kill.
+STOP_SIGNALS = [signal.Signals[f"SIG{x}"] for x in ("INT", "TERM", "HUP", "USR1", "USR2", "XCPU")]
+
+
+class Stopped(SystemExit):
+    """By a signal, and saved. torchrun would take any status but 0 for a crash, and restart."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(0 if dist.is_torchelastic_launched() else 128 + number)
+
 
 class Machine:
     last_group: object = None
@@ -45,6 +55,7 @@ class Machine:
         self.compile = compiles if cfg.compile is None else cfg.compile
         self.signal = 0  # the last that this rank has caught
         self.stop_signal = 0  # the one that all ranks have agreed to stop for
+        self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.is_cuda else self.device.type
@@ -55,12 +66,15 @@ class Machine:
         return autocast(self.device, self.dtype)
 
     def catch_signals(self) -> None:
-        """From now on, Ctrl-C and SIGTERM ask the training loop to stop."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: setattr(self, "signal", number))
+        """From now on, these signals ask the training loop to stop."""
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # by nohup
+                signal.signal(number, lambda number, _: setattr(self, "signal", number))
 
     def agree(self, wish: bool = False) -> bool:
         """Whether any rank has this wish. It also passes a signal on, so all stop at one step."""
+        if self.launcher not in (None, os.getppid()):  # a signal that torchrun does not pass on
+            self.signal = self.signal or signal.SIGHUP
         self.stop_signal, agreed = self.highest(self.signal, wish)
         return bool(agreed)
 
@@ -144,6 +158,32 @@ def fresh_store(rank: int) -> dist.Store:
     while store.add(f"{(name := store.get('nanomask').decode())}/{rank}", 1) > 1:
         time.sleep(0.05)
     return dist.PrefixStore(name, store)
+
+
+def require_memory(needed: float, device: torch.device, what: str) -> None:
+    """`needed` is a lower bound in bytes, so that nothing is refused that could run."""
+    there = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if device.type == "cuda":
+        there = torch.cuda.get_device_properties(device).total_memory
+    if needed > there:
+        raise UserError(
+            f"{what} needs over {needed / 1e9:,.0f} GB, and {device} has {there / 1e9:.0f}"
+        )
+
+
+def require_room(cfg: Config, machine: Machine, vocab_size: int) -> None:
+    """Refuses an impossible size before anything of that size is made."""
+    inner = cfg.n_head * cfg.head_dim + cfg.mlp_dim
+    weights = cfg.n_embd * (vocab_size + 2 * cfg.n_layer * inner)
+    sizes = [
+        k for k in ("n_layer", "n_embd", "n_head", "head_size", "mlp_width") if getattr(cfg, k)
+    ]
+    model = ", ".join(f"{key}={getattr(cfg, key)}" for key in sizes)
+    require_memory((4 if cfg.eval_only else 8) * weights, machine.device, f"a model of {model}")
+    rows = min(cfg.micro_batch_size, -(-cfg.global_batch_size // machine.world_size))
+    kept = (1 if cfg.eval_only else cfg.n_layer) * (2 * cfg.n_embd + 2 * inner)
+    what = f"block_size={cfg.block_size} at micro_batch_size={rows}, with {model},"
+    require_memory(rows * cfg.block_size * kept * machine.dtype.itemsize, machine.device, what)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import masks
+from data.cache import say_once
+from system.machine import STOP_SIGNALS
 
 
 def pytest_runtest_setup(item):
@@ -28,8 +30,9 @@ def isolated(tmp_path, monkeypatch):
     """A folder, a seed, masks and signal handlers of its own for each test."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    say_once.cache_clear()
     rules = dict(masks.MASKS)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     yield
     masks.MASKS.clear()
     masks.MASKS.update(rules)

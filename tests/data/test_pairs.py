@@ -33,6 +33,7 @@ from data import prepare
 from data.batches import training_steps
 from data.heldout import HeldOut
 from data.tokenizer import Tokenizer
+from data.vocabulary import Vocabulary
 from sample import sample
 from system import cli
 from system.errors import UserError
@@ -96,7 +97,7 @@ def test_pairs_as_people_save_them_give_the_clean_files_tokens():
 def test_a_text_column_is_read_as_before_and_that_is_said(capsys):
     data = write("a.jsonl", [{"text": "both", "prompt": "bo", "completion": "th"}])
     assert prepare.load(Config(data=data, **WHOLE), BYTES).val.pairs is None
-    assert "not its prompt and completion" in capsys.readouterr().err
+    assert "not their prompt and completion" in capsys.readouterr().err
     assert sides(data, prompt_column="prompt", **WHOLE)[1] == [("bo", "th")]
 
 
@@ -118,7 +119,7 @@ def test_bad_pairs_are_refused_with_the_way_out(records, message):
 def test_pairs_are_not_pooled_with_plain_text():
     Path("in").mkdir()
     write("in/a.jsonl", PAIRS)
-    Path("in/README.md").write_text("About")
+    Path("in/notes.md").write_text("About")
     with pytest.raises(UserError, match="mixes pairs with plain text"):
         sides("in")
 
@@ -133,17 +134,13 @@ def test_every_turn_of_the_assistant_is_an_answer_and_no_other_turn():
     assert sides(write("a.jsonl", records), **WHOLE)[1] == sides("a.csv", **WHOLE)[1] == expected
 
 
-def test_a_boundary_inside_a_token_leaves_the_prompt_as_sampling_encodes_it(monkeypatch):
-    import tiktoken
+def test_a_boundary_inside_a_token_leaves_the_prompt_as_sampling_encodes_it():
     from tiktoken_ext.openai_public import r50k_pat_str
 
     ranks = {bytes([i]): i for i in range(256)} | {b"he": 256, b"ll": 257, b"hell": 258}
-    special = {"<|endoftext|>": 50256}
-    made_up = tiktoken.Encoding(
-        "t", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
-    )
-    monkeypatch.setattr("data.tokenizer.gpt2", lambda _: made_up)
-    data = prepare.load(Config(data=write("a.jsonl", [("hel", "l")]), **WHOLE), Tokenizer("gpt2"))
+    tokens = [text.decode("latin-1") for text in ranks]
+    made_up = Tokenizer("t", lambda: Vocabulary("t", [*tokens, ""], 259, 259, False, r50k_pat_str))
+    data = prepare.load(Config(data=write("a.jsonl", [("hel", "l")]), **WHOLE), made_up)
     assert made_up.encode("hell") == [258] and ids(data.val) == [([256, ord("l")], [ord("l")])]
 
 
@@ -181,10 +178,10 @@ def test_prepared_pairs_move_and_only_they_have_a_new_format(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["prepare", source, "--out_dir=shards"])
         prepare.main()
         assert json.loads(Path("shards/nanomask.json").read_text())["format"] == version
-        assert len(list(Path("shards").glob("*splits*"))) == 2 * (version - 1)
+        assert len(list(Path("shards").glob("*pairs*"))) == 2 * (version - 1)
     assert sides(Path("shards").rename("moved")) == sides("a.jsonl")
-    Path("moved/train_splits.int32").write_bytes(bytes(4))
-    with pytest.raises(UserError, match="does not fit its shards"):
+    Path("moved/train_pairs.int32").write_bytes(bytes(4))
+    with pytest.raises(UserError, match="train_pairs.int32 is damaged"):
         sides("moved")
 
 

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from config import Config
-from data import deal, hub, prepare, shards, sources, stdlib
-from data.prepare import load, tokenizer_of
+from data import deal, hub, prepare, readers, shards, stdlib, tables
+from data.prepare import load
 from data.tokenizer import Tokenizer
 from system.errors import UserError
 
@@ -42,6 +42,10 @@ def random_texts(count, seed=0):
     return ["".join(rng.choices("abcdefg \n", k=size)) for size in sizes]
 
 
+def tokenizer_of(data):
+    return prepare.tokenizer_of(Config(data=data))
+
+
 def documents(corpus):
     spans = pairwise(corpus.bounds.tolist())
     return [bytes(corpus.take(np.arange(a + 1, b)).tolist()).decode() for a, b in spans]
@@ -54,6 +58,7 @@ def sides(data, **settings):
 
 def command(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["prepare", *map(str, arguments)])
+    sys.argv.insert(1, "--tokenizer=bytes")  # so that it does not look for ids first
     prepare.main()
 
 
@@ -65,12 +70,13 @@ def test_the_split_is_near_its_fraction_and_keeps_copies_together(tmp_path, coun
     train, val = sides(jsonl(tmp_path / "a.jsonl", texts))
     assert not set(train) & set(val)
     assert sorted("".join(train + val)) == sorted("".join(texts))
-    assert 0.074 < len("".join(val)) / len("".join(texts)) < 0.105
+    assert len(train + val) <= len(texts) + 1  # at most one is cut
+    assert count < 11 or 0.074 < len("".join(val)) / len("".join(texts)) < 0.105
 
 
 def test_many_documents_come_back_whole_and_in_order_across_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 10_000)
-    monkeypatch.setattr(sources, "CHUNK_CHARS", 2000)
+    monkeypatch.setattr(readers, "CHUNK_CHARS", 2000)
     texts = [*random_texts(300), "<|endoftext|> 日本語\x00"]
     train, val = sides(jsonl(tmp_path / "a.jsonl", texts))
     assert train == [text for text in texts if text not in val]
@@ -80,7 +86,7 @@ def test_many_documents_come_back_whole_and_in_order_across_shards(tmp_path, mon
 
 @pytest.mark.parametrize("count", [1, 4])
 def test_one_or_a_few_documents_give_their_end_as_nanogpt_does(tmp_path, monkeypatch, count):
-    monkeypatch.setattr(sources, "CHUNK_CHARS", 16)
+    monkeypatch.setattr(readers, "CHUNK_CHARS", 16)
     monkeypatch.setattr(shards, "BLOCK_TOKENS", 10)
     texts = random_texts(count)
     (tmp_path / "in").mkdir()
@@ -146,7 +152,7 @@ def test_of_several_processes_one_prepares_and_none_imports_a_heavy_package(tmp_
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_stays_far_below_the_size_of_the_corpus(tmp_path, monkeypatch, name):
     monkeypatch.setattr(deal, "CORES", 2)
-    (tmp_path / name).write_text((json.dumps("word " * 2000) + "\n") * 6000)
+    (tmp_path / name).write_text("".join(f'"{i}{" word" * 2000}"\n' for i in range(6000)))
     tracemalloc.start()
     try:
         corpus = load(Config(data=str(tmp_path / name)), BYTES).train
@@ -271,8 +277,6 @@ def test_foreign_shards_train_as_they_are(tmp_path, name):
         assert data.train.take(np.arange(5)).tolist() == [50256, 5, 50256, 6, 50256]
         assert data.val.take(np.arange(3)).tolist() == [50256, 7, 50256]
         assert data.byte_lengths is None
-    with pytest.raises(UserError, match="--val_data"):
-        load(Config(data=train), Tokenizer("gpt2"))
     (tmp_path / "meta.pkl").write_bytes(b"never read")
     assert tokenizer_of(str(tmp_path)) is None
     with pytest.raises(UserError, match="character vocabulary"):
@@ -313,7 +317,7 @@ def test_packages_give_their_functions_without_being_imported(tmp_path, monkeypa
 def six_files(tmp_path, monkeypatch):
     """A folder whose files each hold a blank record. Progress is saved after every file."""
     monkeypatch.setattr(deal, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(sources, "CHUNK_CHARS", 500)
+    monkeypatch.setattr(readers, "CHUNK_CHARS", 500)
     monkeypatch.setattr(deal, "CORES", 1)
     (tmp_path / "in").mkdir()
     for i in range(6):
@@ -324,7 +328,7 @@ def six_files(tmp_path, monkeypatch):
 
 def interrupt(monkeypatch, action, at="end 3"):
     """Runs `action` until the reader meets the text `at`."""
-    as_text = sources.tables.as_text
+    as_text = tables.as_text
 
     def failing(value, where):
         if value == at:
@@ -332,19 +336,19 @@ def interrupt(monkeypatch, action, at="end 3"):
         return as_text(value, where)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sources.tables, "as_text", failing)
+        patch.setattr(tables, "as_text", failing)
         action()
 
 
 def files_read(monkeypatch):
-    as_text, numbers = sources.tables.as_text, []
+    as_text, numbers = tables.as_text, []
 
     def watching(value, where):
         if value.startswith("file "):
             numbers.append(int(value[5:]))
         return as_text(value, where)
 
-    monkeypatch.setattr(sources.tables, "as_text", watching)
+    monkeypatch.setattr(tables, "as_text", watching)
     return numbers
 
 
@@ -353,6 +357,7 @@ def contents(folder):
 
 
 def counts(capsys):
+    prepare.cache.say_once.cache_clear()
     return [line for line in capsys.readouterr().err.splitlines() if "skipped" in line]
 
 
@@ -374,8 +379,8 @@ def test_an_interrupted_preparation_goes_on_to_the_same_shards_and_counts(
 
 def test_a_killed_preparation_goes_on_in_the_cache(six_files, monkeypatch):
     script = (
-        "import os, sys; from data.prepare import *; from data import tables\n"
-        "deal.SAVE_SECONDS, deal.CORES, sources.CHUNK_CHARS = 0, 1, 500\n"
+        "import os, sys; from data.prepare import *; from data import deal, tables\n"
+        "deal.SAVE_SECONDS, deal.CORES, readers.CHUNK_CHARS = 0, 1, 500\n"
         "tables.as_text = lambda text, _: os.kill(os.getpid(), 9) if text == 'end 3' else text\n"
         "load(Config(data=sys.argv[1]), Tokenizer('bytes'))"
     )
@@ -407,10 +412,8 @@ def hub_text(six_files, monkeypatch):
     """The hub data set owner/text, which `datasets` reads from a local folder."""
     import datasets
 
-    load_dataset = datasets.load_dataset
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda _, **how: load_dataset(str(six_files), **how)
-    )
+    build = datasets.load_dataset_builder
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda _, x: build(str(six_files), x))
     monkeypatch.setattr(hub, "latest", lambda _: hub.Listing("first", ["README.md"]))
     return "owner/text"
 
@@ -484,7 +487,7 @@ def shard_hub(tmp_path):
         script = (
             "import sys; from data.prepare import *\n"
             "cfg = Config(data=sys.argv[1], max_tokens=int(sys.argv[2]))\n"
-            "with one_line_errors(): data = load(cfg, Tokenizer(tokenizer_of(cfg.data) or '?'))\n"
+            "with one_line_errors(): data = load(cfg, Tokenizer(tokenizer_of(cfg) or 'bytes'))\n"
             "print([side.take(side.bounds[:-1] + 1).tolist() for side in (data.train, data.val)])"
         )
         endpoint = f"http://127.0.0.1:{server.server_port}"

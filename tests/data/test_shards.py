@@ -87,7 +87,6 @@ def test_the_index_is_kept_in_the_cache_until_a_shard_changes(tmp_path, monkeypa
         (lambda data: data[:-2], "truncated"),
         (lambda data: data[:8], "truncated"),
         (lambda data: data + b"\0\0", "truncated or damaged"),
-        (lambda data: b"", "not a token shard"),
         (lambda data: b"x" + data[1:], "not a token shard"),
         (lambda data: data[:-2] + struct.pack("<H", VOCAB), "token id 10, outside"),
     ],

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from config import Config
-from data import sources
+from data import readers, sources
 from system.errors import UserError
 
 TEXTS = ["Hello, world; again", "NA", "007", "2024-01-02", 'two\n"quoted" lines', "café\tau lait"]
@@ -66,7 +66,7 @@ def test_a_windows_text_file_is_cut_as_the_setting_says(tmp_path, document, expe
 
 
 def test_a_long_file_comes_in_bounded_chunks_that_end_between_words(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "CHUNK_CHARS", 32)
+    monkeypatch.setattr(readers, "CHUNK_CHARS", 32)
     text = "some words,  spaced\n unevenly " * 20
     (tmp_path / "a.txt").write_text(text)
     chunks, _ = read(tmp_path / "a.txt")
@@ -89,8 +89,10 @@ def test_whatever_is_skipped_or_changed_is_counted(tmp_path):
         "records skipped for having no text": 5,
         "records where U+FFFD replaced half a surrogate pair": 1,
         "rows with fewer cells than the header": 1,
-        "files skipped for their ending '.png'": 1,
     }
+    skipped = Counter()
+    sources.files(Config(data=str(tmp_path)), skipped)
+    assert skipped == {"files skipped for their ending '.png'": 1}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_an_ambiguous_file_is_refused_with_the_setting_that_mends_it(tmp_path, n
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         ("a.csv", b'text\nfine\n"never closed\n', "line 3"),
         ("a.csv", b"text,text\na,b\n", "2 columns named"),
-        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-5], "not a whole gzip"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-5], "not a whole gz"),
         ("a.zip", b"PK", "is not read"),
         ("a.parquet", b"PAR1 cut short", "could not be read"),
     ],

@@ -121,8 +121,8 @@ def test_shared_blocks_a_scalar_weight_and_another_width_train_and_export(tiny):
             "        self.dropout = cfg.dropout\n",
             "        self.dropout = cfg.dropout\n        self.s = nn.Parameter(torch.ones(()))\n",
         ),
-        ("model.py", "(cfg.n_embd, 4 * cfg.n_embd", "(cfg.n_embd, 3 * cfg.n_embd"),
-        ("model.py", "(4 * cfg.n_embd,", "(3 * cfg.n_embd,"),
+        ("model.py", "* cfg.mlp_dim", "* 3 * cfg.n_embd"),
+        ("model.py", "(cfg.mlp_dim,", "(3 * cfg.n_embd,"),
     )
     shell(source / "train.py", out_dir="run", **tiny)
     assert (
@@ -147,8 +147,8 @@ def test_weights_refuse_another_function_and_pass_a_refactoring(tiny):
 
 def test_a_layer_added_since_is_named_and_with_allow_edits_starts_untrained(tiny):
     run(tiny, "run")
-    gelu = '        self.gelu = cfg.activation == "gelu"\n'
-    layer = "model.py", gelu, gelu + "        self.side = Linear(32, 32)\n"
+    out = "        self.out = Linear(cfg.mlp_dim, cfg.n_embd, cfg.bias)\n"
+    layer = "model.py", out, out + "        self.side = Linear(32, 32)\n"
     source = edited_copy(layer, ("model.py", "self.up(x)", "self.up(x + self.side(x))"))
     assert "no longer fit" in error(source / "sample.py", init_from="run")
     done = shell(source / "train.py", init_from="run", allow_edits=True, out_dir="child")

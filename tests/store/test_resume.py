@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from helpers import ROOT, assert_same_run, command, flags, lines, run, shell, tensors
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -103,7 +104,8 @@ def test_a_signal_during_evaluation_loses_neither_the_step_nor_the_evaluation(ti
     assert_same_run(run(tiny, "run"), run(tiny, "whole"))
 
 
-def test_torchrun_stops_all_ranks_together_and_one_process_goes_on(tiny):
+@pytest.mark.parametrize("whom", ["torchrun", "a worker", "torchrun alone"])
+def test_torchrun_stops_all_ranks_together_and_one_process_goes_on(tiny, whom):
     settings = tiny | {
         "max_iters": 60,
         "mask": "prefix",
@@ -112,8 +114,14 @@ def test_torchrun_stops_all_ranks_together_and_one_process_goes_on(tiny):
     }
     with started(command("train.py", ranks=2, out_dir="run", **settings)) as process:
         wait_for(lambda: logged("run") > 3, process)
-        process.terminate()
+        workers = list(map(int, subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()))
+        number = (
+            signal.SIGTERM if whom == "torchrun" else signal.SIGUSR1
+        )  # which it does not pass on
+        os.kill(workers[1] if whom == "a worker" else process.pid, number)
         process.wait(25)
+        with FileLock("run/.lock", timeout=25):
+            assert whom == "torchrun" or "Traceback" not in Path("log").read_text()
     assert tensors("run")["optimizer.head.AdamW.step"] == lines("run")[-1]["step"] < 60
     assert_same_run(run(settings, "run", micro_batch_size=2), run(settings, "one"), tolerance=2e-3)
 
