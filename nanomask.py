@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attention import facts, kernels
 from attention.rule import all_settings
@@ -63,9 +63,7 @@ class Model:
         self.masks = facts.layer_masks(replace(self.cfg, document_mask=True))
         self.progress, self.is_ours = start.progress, bool(start.checkpoint)
         self.gpt = start.model(self.cfg, copy=False).to(self.machine.device).eval()
-        for module in self.gpt.modules():
-            if isinstance(module, nn.Linear):  # cast once, and not again for every token
-                module.to(self.machine.dtype)
+        ops.lay_out_for_decoding(self.gpt, self.machine.dtype)
         self.generated = 0  # tokens so far
 
     @property

@@ -63,7 +63,7 @@ class Slots:
             self.given |= {"q_token": text[..., position], "k_token": text[..., held]}
         # In 32 bits, as in training, where a hash of q and k wraps around.
         visible = self.mask.allows(position.int(), held.int(), **self.given) & (held >= 0)
-        self.visible = visible.view(-1, self.mask.heads, 1, len(held))
+        self.bias = torch.where(visible, 0.0, -torch.inf).view(-1, self.mask.heads, len(held))
 
 
 class Decoder:
@@ -139,11 +139,11 @@ class Decoder:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         slots = self.slots[layer]
-        (keys, values), in_use = self.cache[layer], slots.visible.shape[-1]
+        (keys, values), in_use = self.cache[layer], slots.bias.shape[-1]
         k = keys.index_copy_(2, slots.slot, k.transpose(1, 2)).narrow(2, 0, in_use)
         v = values.index_copy_(2, slots.slot, v.transpose(1, 2)).narrow(2, 0, in_use)
-        grouped = q.shape[2] != k.shape[1]
-        y = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k, v, slots.visible, enable_gqa=grouped
-        )
-        return y.transpose(1, 2)
+        # The heads that share a key head stand where a row's queries would, and so read it once.
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+        heads = min(slots.mask.heads, k.shape[1])
+        bias = slots.bias.view(len(slots.bias), heads, -1, in_use).to(q.dtype)
+        return F.scaled_dot_product_attention(grouped, k, v, bias).reshape(q.shape)

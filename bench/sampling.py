@@ -48,7 +48,7 @@ def on_cpu(folder: Path, toy: bool) -> None:
         where = folder / "demo", folder / "exported"
         compare("demo model", *where, 8 if toy else 224, num_samples=samples, device="cpu")
     for name, samples in () if toy else product(OPEN_MODELS, (1, 8)):
-        compare(name, name, name, 64, num_samples=samples, device="cpu")
+        compare(name, name, name, 224, num_samples=samples, device="cpu")
 
 
 def on_gpu(folder: Path, toy: bool) -> None:

@@ -1,5 +1,6 @@
 """How the model's large products are carried out. The formulas themselves are in model.py."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 IGNORE = -100  # the target of a position that carries no loss
 ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+LARGE = 2**18  # numbers in a weight
 CHUNK, LARGE_VOCABULARY = 256, 4096  # positions whose logits a CPU holds at once, and from when
 
 
@@ -46,7 +48,10 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         (x, weight), grad = ctx.saved_tensors, grads[0].flatten(0, -2)
-        rows, of_x = x.flatten(0, -2), onednn(grad, weight.T).view_as(x)
+        rows = x.flatten(0, -2)
+        if not AVX512:  # then oneDNN gains only in the forward pass
+            return (grad @ weight).view_as(x), grad.T @ rows
+        of_x = onednn(grad, weight.T).view_as(x)
         if grad.shape[1] < rows.shape[1]:  # the left side is copied, so let it be the narrower
             return of_x, onednn(grad.T.contiguous(), rows.T)
         return of_x, onednn(rows.T.contiguous(), grad.T).T
@@ -54,7 +59,9 @@ class Product(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. Large products on a CPU go to oneDNN, which beats torch's default, MKL, on AMD."""
-    large = weight.numel() >= 2**18 or x.numel() * weight.shape[0] >= 2**22
+    if x.numel() == x.shape[-1] and weight.stride(0) == 1 and eager_cpu(x):
+        return by_thread(x, weight, bias)
+    large = weight.numel() >= LARGE or x.numel() * weight.shape[0] >= 2**22
     if not (large and ONEDNN and eager_cpu(x) and autocast_dtype(x) == torch.float32):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
@@ -63,6 +70,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     y = Product.apply(x, weight)
     return y if bias is None else y + bias
+
+
+def by_thread(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For one token, whose time is that of reading the weight: each thread streams a run of it."""
+    outputs, inputs = weight.shape
+    parts = math.gcd(torch.get_num_threads(), inputs)
+    y = torch.bmm(x.reshape(parts, 1, -1), weight.T.view(parts, -1, outputs)).sum(0)
+    return (y if bias is None else y + bias).view(*x.shape[:-1], outputs)
+
+
+def lay_out_for_decoding(model: "GPT", dtype: torch.dtype) -> None:
+    """Casts once, and not for every token. `by_thread` wants each input's weights together."""
+    layers = [layer.to(dtype) for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    for weight in (model.head_weight, *(layer.weight for layer in layers)):
+        if weight.is_cpu and dtype == torch.float32 and weight.numel() >= LARGE:
+            weight.data = weight.data.T.contiguous().T
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
@@ -131,6 +154,6 @@ class InChunks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if grad is None else grad * outer[0] for grad in ctx.grads]
+        grads = [None if grad is None else grad.mul_(outer[0]) for grad in ctx.grads]
         del ctx.grads
         return None, None, *grads

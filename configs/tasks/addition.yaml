@@ -7,13 +7,13 @@ task_val_examples: 1000
 stride: 1
 init: textbook
 n_layer: 3
-n_head: 3
-n_embd: 96
+n_head: 4
+n_embd: 64
 block_size: 13  # 3 x task_size + 4
 global_batch_size: 64
 micro_batch_size: 64
-max_iters: 800
-muon_lr: 0.01
-weight_decay: 0.1
-eval_interval: 200
+max_iters: 1500
+muon_lr: 0.02
+weight_decay: 0.3
+eval_interval: 250
 log_interval: 50
