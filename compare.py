@@ -18,7 +18,9 @@ from dataclasses import replace
 from pathlib import Path
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 import torch
 

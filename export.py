@@ -4,14 +4,15 @@ python export.py RUN_DIR --out_dir=DIR
 """
 
 import json
-import signal
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 import torch
 from safetensors.torch import save_file

@@ -5,14 +5,15 @@ python sample.py --init_from=gpt2 --prompt_file=story.txt --num_samples=4
 python sample.py --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt="Why is ice cold?"
 """
 
-import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 import torch
 from torch import Tensor

@@ -5,12 +5,13 @@ torchrun --standalone --nproc_per_node=8 train.py configs/124m.yaml configs/fine
 """
 
 import math
-import signal
 import time
 from typing import Any
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 import torch
 from torch import Tensor, nn

@@ -5,7 +5,6 @@ Training does this by itself, into a cache. Run it to choose the folder, or to p
 
 import os
 import re
-import signal
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,9 @@ from itertools import islice
 from pathlib import Path
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 import numpy as np
 

@@ -19,12 +19,18 @@ def say(text: str) -> None:
             print(text, file=sys.stderr, flush=True)
 
 
+def before_slow_imports() -> None:
+    """Until `one_line_errors`, Ctrl-C shows no traceback, and the collector takes no time."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Around a whole command."""
     gc.freeze()  # the collector need not go through torch's modules again, now or at the exit
-    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the scripts set it while they import
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     except (UserError, OSError) as error:

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -30,15 +31,19 @@ def statements(file: str) -> list[ast.stmt]:
     return ast.parse(text(file)).body
 
 
-def nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    return (node for root in roots for node in ast.walk(root))
+def nested(nodes: list[Any]) -> Iterator[ast.AST]:
+    """Statements at any depth. ast.walk would take ten times as long, over their expressions."""
+    for node in nodes:
+        yield node
+        for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+            yield from nested(getattr(node, part, []))
 
 
 @cache
 def imported_by(file: str) -> list[str]:
     """The project's files that this one imports, at its top or in a function."""
     modules: list[list[str]] = []
-    for node in nodes(statements(file)):
+    for node in nested(statements(file)):
         if isinstance(node, ast.Import):
             modules += [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -102,13 +107,13 @@ def is_setting(part: ast.stmt) -> bool:
 @cache
 def digest(file: str, name: str = "") -> str:
     """Of what a file says, or one `name` in it with all that it uses there; not of the layout."""
-    known = list(definitions(file))
-    kept = [n for names, n in known if (name in names if name else not isinstance(n, ast.alias))]
-    for node in kept:
-        used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-        kept += [other for names, other in known if names & used and other not in kept]
-    imports = sorted(repr(plain(node)) for node in kept if isinstance(node, ast.alias))
-    rest = [plain(node) for _, node in known if node in kept and not isinstance(node, ast.alias)]
+    known = [(names, repr(plain(n)), isinstance(n, ast.alias)) for names, n in definitions(file)]
+    kept = [entry for entry in known if (name in entry[0] if name else not entry[2])]
+    for _, said, _ in kept:
+        used = set(re.findall(r"\('id', '(\w+)'\)", said))
+        kept += [entry for entry in known if entry[0] & used and entry not in kept]
+    imports = sorted(said for _, said, is_import in kept if is_import)
+    rest = [entry[1] for entry in known if entry in kept and not entry[2]]
     return hashlib.sha256(repr((imports, rest)).encode()).hexdigest()[:12]
 
 
@@ -120,7 +125,7 @@ def digests(root: str, skipping: tuple[str, ...]) -> dict[str, str]:
 @cache
 def attributes() -> set[str]:
     """Every name that follows a dot or stands in quotes, as that of a setting in use does."""
-    found = list(nodes(statement for file in FILES for statement in statements(file)))
+    found = [node for file in FILES for top in statements(file) for node in ast.walk(top)]
     names = {node.attr for node in found if isinstance(node, ast.Attribute)}
     return names | {str(node.value) for node in found if isinstance(node, ast.Constant)}
 

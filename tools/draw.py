@@ -3,12 +3,13 @@
 python -m tools.draw --init_from=RUN_DIR --prompt="def f(x): return x" --picture=attention.png
 """
 
-import signal
 import warnings
 from typing import Any
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure

@@ -3,12 +3,13 @@
 python -m tools.harness --model nanomask --model_args source=RUN_DIR,mask=window --tasks hellaswag
 """
 
-import signal
 import sys
 from typing import Any
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for Ctrl-C during the slow imports
+    from system.errors import before_slow_imports
+
+    before_slow_imports()
 
 from nanomask import load
 from system.errors import one_line_errors
