@@ -43,7 +43,7 @@ from store import identity
 from store.record import LATEST, RUN_FILE, read_record
 from system import cli
 from system.errors import UserError, one_line_errors, say
-from system.machine import STOP_SIGNALS, Stopped, naming_memory
+from system.machine import STOP_SIGNALS, Machine, Stopped, naming_memory, require_room
 
 DEFAULT_ARMS = "causal,prefix,window,control"
 SEEDS = Setting("seeds", int, 1, 1)
@@ -72,6 +72,7 @@ def check(runs: dict[str, list[Settings]], swept: set[str]) -> None:
         schedules = {}
         for settings in seeds:
             cfg, start = resolved(settings)
+            require_room(cfg, Machine(cfg), start.vocab_size(cfg))
             experiment = identity.experiment(cfg, prepare.load(cfg, start.tokenizer(cfg)))
             schedules[check_folder(cfg, experiment)] = cfg.out_dir
         if len(schedules) > 1:

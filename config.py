@@ -11,7 +11,7 @@ from system.errors import UserError
 
 def setting(group: str, default: Any, help: str, **more: Any) -> Any:
     """`more` may hold `least`, `most`, and `before`: what runs had before the setting existed."""
-    most = 10**9 if type(default) is int else math.inf  # positions and the like have 32 bits
+    most = 10**18 if type(default) is int else math.inf
     return field(default=default, metadata=dict(group=group, help=help, least=0, most=most) | more)
 
 
@@ -39,14 +39,14 @@ class Config:
     subset: str = DATA("", "the configuration of a hub data set")
     split: str = DATA("train", "the split of a hub data set")
     val_split: str = DATA("", "the split of a hub data set to validate on")
-    max_tokens: int = DATA(0, "read or download at most this many tokens; 0: all", most=1e18)
+    max_tokens: int = DATA(0, "read or download at most this many tokens; 0: all")
     task_size: int = DATA(0, "a task's keys, letters or digits; 0 takes its default", most=1000)
     task_examples: int = DATA(50_000, "a task's training prompts", least=1, most=10**7)
     task_val_examples: int = DATA(1000, "a task's held-out prompts", least=1, most=10**7)
 
     mask: str = MASK("causal", "a mask in masks.py, or one per layer, repeated: window,causal")
-    window: int | tuple[int, ...] = MASK(32, "keys seen, with the query's; by layer: 8,64", least=1)
-    stride: int = MASK(16, "every_prefix: targets per copy; 1 is exact, more is cheaper", least=1)
+    window: int | tuple[int, ...] = MASK(32, "keys seen; by layer: 8,64", least=1, most=2**31 - 1)
+    stride: int = MASK(16, "every_prefix: targets per copy; 1 is exact", least=1, most=2**31 - 1)
     document_mask: bool = MASK(True, "keep attention inside each document")
 
     n_layer: int = MODEL(3, "transformer blocks", least=1, most=1000)
@@ -85,7 +85,7 @@ class Config:
     grad_clip: float = TRAIN(1.0, "the largest gradient norm; 0 does not clip")
     warmup_iters: int = TRAIN(0, "steps over which the rate rises from zero")
     decay_fraction: float = TRAIN(0.7, "the last share of steps, where the rate falls", most=1)
-    eval_tokens: int = TRAIN(65536, "score a fixed sample of so many tokens; 0: all", most=1e18)
+    eval_tokens: int = TRAIN(65536, "score a fixed sample of so many tokens; 0: all")
     lookahead_scoring: bool = TRAIN(False, "the biased val_loss of version 0.1", before=True)
     eval_only: bool = TRAIN(False, "evaluate and exit")
     seed: int = TRAIN(1337, "for weights, data order, dropout and sampling", most=2**32 - 1)

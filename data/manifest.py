@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,15 +68,14 @@ def verify(folder: Path) -> None:
         changed = is_source and any(path.stat().st_mtime > made + 1 for path in texts_in(folder))
     if changed:
         raise UserError(
-            f"the text in {folder} has changed since it was prepared there; run python -m "
-            f"data.prepare {folder} --out_dir={folder} --tokenizer={manifest['tokenizer']}"
+            f"the text in {folder} has changed since it was prepared there; prepare it again "
+            "with the same settings"
         )
 
 
 def texts_in(folder: Path) -> list[Path]:
-    with suppress(UserError):
-        return list(map(Path, folders.files(str(folder), Counter())))
-    return []
+    kinds = "text", "code", *folders.TABLES
+    return [Path(path) for path in folders.walk(str(folder), set()) if folders.kind(path) in kinds]
 
 
 def own_texts(folder: Path) -> list[int]:

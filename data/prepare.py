@@ -62,9 +62,7 @@ def open_corpus(shards: list[Path], tokenizer: Tokenizer) -> Corpus:
     if shards and (ours := manifest.of_shard(shards[0])):
         name = PAIRS.format(shards[0].name.partition("_")[0])
         separator, pairs = ours["eot"], shards[0].with_name(name) if name in ours["files"] else None
-    elif shards and open_shard(shards[0], tokenizer.vocab_size).read(0, 1).tolist() == [
-        tokenizer.lead
-    ]:
+    elif shards and open_shard(shards[0]).read(0, 1).tolist() == [tokenizer.lead]:
         separator = tokenizer.lead  # as llm.c writes Llama 3's
     corpus = Corpus(shards, separator, max(tokenizer.vocab_size, separator + 1), pairs)
     corpus.lead, corpus.end = tokenizer.lead, tokenizer.eot
@@ -79,7 +77,8 @@ def tokenizer_of(cfg: Config) -> str | None:
             return ours["tokenizer"] if ours else "gpt2"
         if not sources.local(cfg.data):
             return None
-        first = (token_files(cfg.data) or sources.files(cfg, Counter()) or [""])[0]
+        tokens = token_files(cfg.data)
+        first = (sum(by_side(tokens), []) or tokens or sources.files(cfg, Counter()) or [""])[0]
         if ours := manifest.of_shard(Path(first)):
             return ours["tokenizer"]
         if folders.kind(str(first)) == "tokens" and open_shard(Path(first)).dtype.itemsize == 2:
@@ -148,7 +147,8 @@ def token_files(source: str) -> list[Path]:
     paths = folders.matches(source)
     if len(paths) == 1 and (folder := Path(paths[0])).is_dir():
         names = manifest.read(folder).get("files") or sorted(os.listdir(folder))
-        return [folder / name for name in names if SIDE.match(name.lower())]
+        found = [folder / name for name in names if folders.kind(name) == "tokens"]
+        return found if any(by_side(found)) else []
     return list(map(Path, paths)) if all(folders.kind(path) == "tokens" for path in paths) else []
 
 
@@ -167,7 +167,11 @@ def local_shards(cfg: Config) -> Sides | None:
     if cfg.val_fraction in (0, 1) and not path.is_dir():
         return (files, []) if cfg.val_fraction == 0 else ([], files)
     train, val = by_side(files)
-    return (train, val) if path.is_dir() or val or manifest.of_shard(files[0]) else None
+    if not (path.is_dir() or val or manifest.of_shard(files[0])):
+        return None
+    if others := [file.name for file in sorted({*files} - {*train, *val})]:
+        cache.say_once(f"{cfg.data}: files skipped, as neither train nor val: {others!s:.200}")
+    return train, val
 
 
 def cache_entry(cfg: Config, tokenizer: Tokenizer) -> Path:
@@ -194,7 +198,8 @@ def require_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 def hub_shards(source: str) -> list[str]:
     """The files of a hub data set of token shards; empty for any other source."""
     names = hub.pinned(source).files if sources.on_hub(source) else []
-    return names if any(SIDE.match(name.lower()) for name in names) else []
+    has_tables = any(folders.kind(name) == "arrow" for name in names)
+    return names if any(by_side(list(map(Path, names)))) and not has_tables else []
 
 
 def download(cfg: Config, tokenizer: Tokenizer) -> Sides:

@@ -33,12 +33,12 @@ NOT_TEXT = {
     rb"PK\x03\x04|%PDF-|\{\\rtf|.{257}ustar": "is an archive or a document; extract its text",
     rb"PAR1.{0,64}\x00|ARROW1|\xff\xff\xff\xff": "is a table; end its name with .parquet or .arrow",
 }
-WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
+WEB_PAGE = re.compile(r"\s*<!doctype html", re.IGNORECASE)
 
 
 def read_file(path: str, cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
     kind = folders.kind(path)
-    if kind in ("archive", "layout"):
+    if kind == "archive":
         raise UserError(f"{path}: its format is not read; unpack it, or save it as text or a table")
     if kind == "tokens":
         shard, step = shards.open_shard(Path(path)), shards.BLOCK_TOKENS
@@ -59,7 +59,12 @@ def read_file(path: str, cfg: Config, notes: Counter[str]) -> Iterator[Chunk]:
             elif kind == "csv":
                 yield from tables.csv_chunks(file, cfg, notes, path)
             else:
-                yield from plain_text(file, cfg.document)
+                for chunk in plain_text(file, cfg.document):
+                    if EOT_TEXT in chunk.text:
+                        notes[f"{EOT_TEXT} inside a line, read as text"] += chunk.text.count(
+                            EOT_TEXT
+                        )
+                    yield chunk
         except UnicodeError as error:
             raise UserError(
                 f"{path} is not {cfg.encoding} text; if it is text, name its encoding, such as "
@@ -114,13 +119,16 @@ def checked_kind(path: str, kind: str, start: str, cfg: Config) -> str:
         "",
     ):
         raise UserError(f"{path} is a web page; download the raw file, or end its name with .html")
-    if kind in ("", "text"):
+    if kind in ("", "other", "text"):
         keys = re.findall(r'"([^"\n]+)"\s*:', start) if re.match(r'\s*\[?\s*\{\s*"', start) else []
-        if keys and (not kind or tables.has_columns(keys, cfg)):
+        are_records = cfg.document == "file" and '}\n{"' in start.replace("\r", "")
+        if keys and (kind != "text" or are_records or tables.has_columns(keys, cfg)):
             return "json"
-        header = re.split(r'"?[,;\t|]"?', start.partition("\n")[0].strip('"\r'))
-        if len(header) > 1 and " " not in "".join(header) and tables.has_columns(header, cfg):
-            return "csv"
+        top, _, rest = start.partition("\n")
+        delimiter = max(",;\t|", key=top.count)
+        header = [name.strip('"\r') for name in top.split(delimiter)]
+        if " " not in top and 0 < top.count(delimiter) <= rest.partition("\n")[0].count(delimiter):
+            return "csv" if tables.has_columns(header, cfg) else kind
     return kind
 
 

@@ -46,7 +46,7 @@ class Shard(NamedTuple):
         return [np.frombuffer(block, self.dtype) for block in blocks]
 
 
-def open_shard(path: Path, vocab_size: int = 0) -> Shard:
+def open_shard(path: Path) -> Shard:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(SAMPLE_BYTES)
@@ -61,9 +61,11 @@ def open_shard(path: Path, vocab_size: int = 0) -> Shard:
             raise UserError(f"{path} is truncated or is not an array of ids ({error})") from None
         if ids.dtype.kind not in "iu" or not ids.flags.c_contiguous:
             raise UserError(f"{path} holds {ids.dtype}, and not token ids in row order")
+        if ids.ndim == 2 and min(ids.shape) > 1 and (ids[:999, -1] == ids[:999, -2]).mean() > 0.5:
+            raise UserError(f"{path} has padded rows; save them as input_ids with attention_mask")
         shard = Shard(path, ids.dtype, ids.offset, ids.size)
     else:
-        width = headerless_width(path, start, size, vocab_size)
+        width = headerless_width(path, start, size)
         shard = Shard(path, np.dtype(f"<u{width}"), 0, size // width)
     if size != shard.offset + shard.length * shard.dtype.itemsize:
         raise UserError(
@@ -73,18 +75,19 @@ def open_shard(path: Path, vocab_size: int = 0) -> Shard:
     return shard
 
 
-def headerless_width(path: Path, start: bytes, size: int, vocab_size: int) -> int:
+def headerless_width(path: Path, start: bytes, size: int) -> int:
     """Narrow ids, read two at a time, make huge numbers: so the widest that fits is right."""
     is_text = len(start) > 100 and not re.search(
         "[\0-\x08\x0e-\x1f\ufffd]", start.decode(errors="replace")[:-1]
     )
     if is_text or NOT_TOKENS.match(start) or (size > 1024 and not any(start[12:1024])):
-        what = "text, 8-bit ids, a pickle, or under an unknown header"
+        what = "text, 8-bit ids, compressed, a pickle, or under an unknown header"
         what = "a Git LFS pointer; run `git lfs pull`" if b"git-lfs" in start[:30] else what
         raise UserError(f"{path} is not a token shard of 16, 32 or 64 bits: it is {what}")
     for width in (8, 4):
         ids = np.frombuffer(start, f"<u{width}", len(start) // width)
-        if len(ids) and (ids.max() < vocab_size or (ids.max() < 2**19 and np.median(ids) < 2**16)):
+        limit = 2**19 if (ids & 0xFF00).any() else 2**16  # else they are pairs of very small ids
+        if len(ids) and ids.max() < limit:
             return width
     return 2
 
@@ -147,7 +150,7 @@ class Corpus:
         self, paths: Sequence[Path], eot: int, vocab_size: int, pairs: Path | None = None
     ) -> None:
         self.eot = self.lead = self.end = eot
-        self.shards = [s for s in (open_shard(path, vocab_size) for path in paths) if s.length]
+        self.shards = [shard for shard in map(open_shard, paths) if shard.length]
         for shard in self.shards:
             if eot > np.iinfo(shard.dtype).max:
                 raise UserError(

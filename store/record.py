@@ -46,7 +46,7 @@ def read_record(folder: Path) -> Record:
         content = {"format": 1} | json.loads((folder / RUN_FILE).read_bytes())
         if content["format"] > FORMAT:
             raise UserError(f"{folder} has format {content['format']}; upgrade nanomask")
-        if not content["experiment"].keys() >= {"max_iters", "mask", "mask_rules", "eval_only"}:
+        if not content["experiment"].keys() >= {"max_iters", "mask_rules", "extended_from"}:
             raise ValueError
         return Record(**content)
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError):

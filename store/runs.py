@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class RunFolder:
         self.record = Record(uuid.uuid4().hex[:16], identity.experiment(cfg, data), start=start)
         self.vocabulary = data.tokenizer.at_hand()
         self.metrics: Log | None = None
+        self.best = self.path / BEST
         self.saved_step, self.saved_at, self.has_saved = 0, time.monotonic(), False
 
     @contextmanager
@@ -93,6 +94,10 @@ class RunFolder:
             checkpoint.load_weights(model, saved.part("model"), saved.path)
             engine.restore_state(model, optimizer, scaler, saved.optimizer())
             tally = saved.tally
+            if saved.cfg.max_iters < self.cfg.max_iters:  # an extension counts once it is saved
+                self.best = self.path / f"{BEST}.extended"
+                if not self.machine.rank:
+                    self.best.unlink(missing_ok=True)
         self.saved_step = step = tally.step if tally else 0
         if self.machine.highest(step, -step) != [step, -step]:
             raise UserError(f"the ranks see different checkpoints: all must share {self.path}")
@@ -136,6 +141,10 @@ class RunFolder:
         if not step:  # else at the next save, so that an extension that fails changes nothing
             self.describe()
         with closing(Log(self.cfg, self.record.id, step, mfu_per_rate)) as self.metrics:
+            if step and (self.path / BEST).exists():  # it counts even if the log has lost its line
+                with suppress(UserError):
+                    if (kept := Checkpoint(self.path / BEST).tally).step < step:
+                        self.metrics.best = min(self.metrics.best, kept.line["val_loss"])
             yield
 
     def log(self, line: dict[str, Any]) -> None:
@@ -156,8 +165,11 @@ class RunFolder:
             if not self.has_saved:
                 self.record.saved = self.has_saved = True
                 self.describe()
+                if self.best.exists():
+                    self.best.replace(self.path / BEST)
+                self.best = self.path / BEST
         self.saved_step, self.saved_at = tally.step, time.monotonic()
 
     def keep_if_best(self, model: GPT, tally: Tally) -> None:
         if self.metrics and tally.line.get("val_loss", math.inf) < self.metrics.best:
-            checkpoint.save(self.path / BEST, model, self.record, tally, None, self.vocabulary)
+            checkpoint.save(self.best, model, self.record, tally, None, self.vocabulary)

@@ -22,6 +22,7 @@ from system.errors import UserError
 
 # Ctrl-C, a closed terminal, and what SLURM, LSF, PBS and Grid Engine send before they kill.
 STOP_SIGNALS = [signal.Signals[f"SIG{x}"] for x in ("INT", "TERM", "HUP", "USR1", "USR2", "XCPU")]
+LAUNCHER = os.getppid() if dist.is_torchelastic_launched() else None
 
 
 class Stopped(SystemExit):
@@ -55,7 +56,6 @@ class Machine:
         self.compile = compiles if cfg.compile is None else cfg.compile
         self.signal = 0  # the last that this rank has caught
         self.stop_signal = 0  # the one that all ranks have agreed to stop for
-        self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name() if self.is_cuda else self.device.type
@@ -73,7 +73,7 @@ class Machine:
 
     def agree(self, wish: bool = False) -> bool:
         """Whether any rank has this wish. It also passes a signal on, so all stop at one step."""
-        if self.launcher not in (None, os.getppid()):  # a signal that torchrun does not pass on
+        if LAUNCHER not in (None, os.getppid()):  # a signal that torchrun does not pass on
             self.signal = self.signal or signal.SIGHUP
         self.stop_signal, agreed = self.highest(self.signal, wish)
         return bool(agreed)
@@ -173,15 +173,15 @@ def require_memory(needed: float, device: torch.device, what: str) -> None:
 
 def require_room(cfg: Config, machine: Machine, vocab_size: int) -> None:
     """Refuses an impossible size before anything of that size is made."""
-    inner = cfg.n_head * cfg.head_dim + cfg.mlp_dim
+    inner = (cfg.n_head + cfg.kv_heads) * cfg.head_dim + cfg.mlp_dim
     weights = cfg.n_embd * (vocab_size + 2 * cfg.n_layer * inner)
-    sizes = [
-        k for k in ("n_layer", "n_embd", "n_head", "head_size", "mlp_width") if getattr(cfg, k)
-    ]
-    model = ", ".join(f"{key}={getattr(cfg, key)}" for key in sizes)
-    require_memory((4 if cfg.eval_only else 8) * weights, machine.device, f"a model of {model}")
+    keys = "n_layer", "n_embd", "n_head", "head_size", "mlp_width"
+    model = ", ".join(f"{key}={getattr(cfg, key)}" for key in keys if getattr(cfg, key))
+    each = 4 if cfg.eval_only else 8 + 4 / machine.world_size  # with its gradient and momentum
+    require_memory(each * weights, machine.device, f"a model of {model}")
     rows = min(cfg.micro_batch_size, -(-cfg.global_batch_size // machine.world_size))
-    kept = (1 if cfg.eval_only else cfg.n_layer) * (2 * cfg.n_embd + 2 * inner)
+    scores = cfg.n_head * cfg.block_size if cfg.attention == "dense" else 0
+    kept = (1 if cfg.eval_only else cfg.n_layer) * (2 * cfg.n_embd + 2 * inner + scores)
     what = f"block_size={cfg.block_size} at micro_batch_size={rows}, with {model},"
     require_memory(rows * cfg.block_size * kept * machine.dtype.itemsize, machine.device, what)
 

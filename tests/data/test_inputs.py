@@ -120,6 +120,7 @@ def tarred():
         ("train.bin", lambda: pickle.dumps(IDS), "is not a token shard"),
         ("train.bin", lambda: STREAM.astype("u4").tobytes()[:-2], "tokens of 32 bits"),
         ("train.bin", lambda: (STREAM + 20000).astype("u4").tobytes(), "read as uint32"),
+        ("train.bin", lambda: (STREAM + 66000).astype("u4").tobytes(), "read as uint32"),
     ],
 )
 def test_what_is_not_the_data_is_refused_with_the_cause(name, content, cause):
@@ -137,12 +138,15 @@ def test_what_is_not_the_data_is_refused_with_the_cause(name, content, cause):
         ["loader.py"],
         ["loader.py", "utils.py"],
         ["all.tar", "notes.txt"],
+        ["tar.pdf", "notes.txt"],
+        ["loader.py", "README_zh.md", "CONTRIBUTING.md"],
     ],
 )
 def test_a_readme_is_never_all_that_was_found(others):
     for name in ["README.md", *others]:
         write(
-            f"in/{name}", "class A(datasets.GeneratorBasedBuilder): ...\n" * (9 + ("tar" in name))
+            f"in/{name}",
+            "class A(datasets.GeneratorBasedBuilder): ...\n" * (9 + 90 * ("tar" in name)),
         )
     with pytest.raises(UserError, match="in has no data that is read"):
         loaded("in")
@@ -153,7 +157,7 @@ def test_a_folder_of_source_code_is_read_and_a_script_beside_data_is_not(capsys)
         write(f"in/{name}", TEXTS[i])
     write("in/package.json", "{}")
     assert texts("in") == TEXTS[:4]
-    write("in/package.json", JSONL)
+    write("in/data.json", JSONL)
     assert texts("in") == TEXTS
     assert "skipped for their ending '.py': 1" in capsys.readouterr().err
 
@@ -181,6 +185,9 @@ def test_token_files_of_any_width_give_their_tokens(dtype, name, monkeypatch):
             write(f"{'one' if side == 'all' else 'in'}/{name.format(side)}", ""),
             tokens.astype(dtype),
         )
+    np.save("in/train_attention_mask.npy", np.ones(9, int))
+    assert ids("in") == sorted(IDS)
+    os.remove("in/train_attention_mask.npy")
     assert ids("in") == ids("in/*") == ids("in/*train*", val_data="in/*val*") == sorted(IDS)
     assert ids("one") == ids(f"one/{name.format('all')}") == sorted(IDS)
 
@@ -251,7 +258,7 @@ def test_runs_are_not_data(tiny):
     for folder in ("out/run", "."):
         run(tiny, folder, data=".", max_iters=1)
     write("out/results.csv", "arm,val_loss\na,1\n"), write("out/loss.png", "")
-    assert loaded(".").train.fingerprint == before
+    assert loaded(".").train.fingerprint == loaded("**/*.jsonl").train.fingerprint == before
 
 
 def test_text_added_to_a_folder_that_was_prepared_into_itself_is_noticed(monkeypatch):

@@ -77,11 +77,13 @@ def test_a_run_that_failed_before_its_first_checkpoint_starts_again(tiny, monkey
 
 
 def test_an_extension_that_fails_before_its_first_save_changes_nothing(tiny, monkeypatch, capsys):
-    before = lines(run(tiny, "run"))
+    before, best = lines(run(tiny, "run")), Path("run/best.safetensors").read_bytes()
     failing_save(monkeypatch, tiny, "run", max_iters=9)
+    assert Path("run/best.safetensors").read_bytes() == best
     assert StoredRun(Path("run")).step == 6
     assert lines(run(tiny, "run")) == before and "is finished" in capsys.readouterr().err
     assert json.loads(Path("run/run.json").read_text())["experiment"]["extended_from"] == []
+    assert nanomask.load(run(tiny, "run", max_iters=9) / "best.safetensors").progress == 1
 
 
 def test_a_finished_runs_torn_last_line_is_restored(tiny):
@@ -176,7 +178,7 @@ def test_ctrl_c_during_the_imports_shows_no_traceback():
 def test_an_impossible_size_is_refused_by_name_before_a_model_is_made(tiny, size, monkeypatch):
     monkeypatch.delattr(GPT, "__init__")
     with pytest.raises(UserError, match="{}={}".format(*next(iter(size.items())))):
-        compare(tiny | size, []) if "seeds" in size else run(tiny | size, "run")
+        compare(tiny | size, []) if size.keys() & {"seeds", "n_embd"} else run(tiny | size, "run")
     assert not list(Path().iterdir())
 
 
