@@ -28,6 +28,10 @@ def set_aside() -> dict[str, ModuleType]:
     }
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 @cache
 def __getattr__(name: str) -> Any:
     if name not in __all__:

@@ -125,7 +125,7 @@ def export(run: str, out_dir: Path, allow_edits: bool = False) -> None:
     config |= {"bos_token_id": vocabulary.lead, "dtype": "float32"}
     options: dict[str, Any] = {"model_max_length": cfg.block_size}
     options["model_input_names"] = ["input_ids", "attention_mask"]
-    if model.leads:  # as in training and sampling
+    if model.leads and not model.tokenizer.has_template:  # which may spell bos_token itself
         options["add_bos_token"] = True
         if vocabulary.backend:
             options["bos_token"] = model.tokenizer.decode([vocabulary.lead])

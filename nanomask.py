@@ -4,8 +4,10 @@ model = nanomask.load("out/demo/causal/seed1337", mask="window", window=64)
 model.generate("def ", temperature=0)
 """
 
+import operator
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +20,7 @@ from attention import facts, kernels
 from attention.rule import all_settings
 from config import keys
 from data.batches import collate
+from data.chunks import turns_of
 from data.layout import Layout
 from data.objective import Objective
 from data.packing import Rows
@@ -34,6 +37,7 @@ __all__ = ["Model", "UserError", "load", "mask"]
 
 Text = str | Sequence[int]  # token ids are read as they are
 Prompt = Text | Sequence[dict[str, str]]  # or a chat: each turn has a role and a content
+DRAWING = "max_new_tokens", "num_samples", "temperature", "top_k", "top_p", "seed"
 ROW, ROWS = 512, 8  # short texts are packed, and scored this many tokens at a time
 
 
@@ -61,6 +65,8 @@ class Model:
         self.machine, self.tokenizer = Machine(self.cfg), start.tokenizer(self.cfg)
         # For a text on its own the document mask changes nothing, and it keeps packed ones apart.
         self.masks = facts.layer_masks(replace(self.cfg, document_mask=True))
+        if "window" in given and not any({"W", "window"} & m.fixed.keys() for m in self.masks):
+            say(f"window has no effect under mask={self.cfg.mask}; name a mask that has one")
         self.progress, self.is_ours = start.progress, bool(start.checkpoint)
         self.gpt = start.model(self.cfg, copy=False).to(self.machine.device).eval()
         ops.lay_out_for_decoding(self.gpt, self.machine.dtype)
@@ -77,21 +83,25 @@ class Model:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that the model reads for this prompt."""
-        if not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], dict):
-            prompt = self.tokenizer.chat(prompt)  # type: ignore[arg-type]
-        if not isinstance(prompt, str):
-            return self.continuation(prompt) or [self.tokenizer.lead]  # type: ignore[arg-type]
-        ids = self.tokenizer.encode(prompt)
-        leads = (self.leads or not len(ids)) and not self.tokenizer.opens_itself(ids)
-        return [self.tokenizer.lead, *ids.tolist()] if leads else ids.tolist()
+        if isinstance(prompt, str) and self.cfg.chat:
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
+            ids, opened = self.tokenizer.prompt(prompt)
+        elif any(isinstance(turn, dict) for turn in prompt):
+            ids, opened = self.tokenizer.prompt(turns_of(prompt, "prompt"))
+        else:
+            ids, opened = np.array(self.continuation(prompt)), True
+        needs_lead = (not opened and self.leads) or not len(ids)
+        return [self.tokenizer.lead, *ids.tolist()] if needs_lead else ids.tolist()
 
-    def continuation(self, text: Text) -> list[int]:
+    def continuation(self, text: Any) -> list[int]:
         if isinstance(text, str) and text:
             return self.tokenizer.encode(text, continues=True).tolist()
-        ids = list(map(int, text))
-        if not all(0 <= token < self.gpt.vocab_size for token in ids):
-            raise UserError(f"token ids must be from 0 to {self.gpt.vocab_size - 1}")
-        return ids
+        with suppress(TypeError):
+            ids = list(map(operator.index, text))
+            if all(0 <= token < self.gpt.vocab_size for token in ids):
+                return ids
+        raise UserError(f"{text!r:.60} is not one text, or ids from 0 to {self.gpt.vocab_size - 1}")
 
     @torch.no_grad()
     def logits(self, prompt: Prompt, completion: Text = "") -> Tensor:
@@ -152,12 +162,12 @@ class Model:
 
     def stream(self, prompt: Prompt = "", **settings: Any) -> Iterator[list[str]]:
         """At each step, what is added to each of `num_samples` texts."""
-        cfg = replace(self.cfg, **checked(settings, [*keys("sample"), "seed"]))
+        cfg = replace(self.cfg, **checked(settings, DRAWING))
         ids, decode = self.newest(self.encode(prompt), cfg.block_size), self.tokenizer.decode
         used = {i for i, text in enumerate(self.tokenizer.vocabulary.tokens) if text} | self.stops
         unused = torch.tensor([i for i in range(self.gpt.vocab_size) if i not in used]).long()
         # A character may span tokens, and a token's spelling may depend on the one before it.
-        said, held = [ids[-1:]] * cfg.num_samples, [[] for _ in range(cfg.num_samples)]  # type: ignore
+        said, held = [ids] * cfg.num_samples, [[] for _ in range(cfg.num_samples)]  # type: ignore
         live = set(range(cfg.num_samples))
         for step, tokens in enumerate(generate(self.gpt, ids, cfg, unused, self.progress), 1):
             texts = [""] * cfg.num_samples

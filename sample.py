@@ -77,14 +77,13 @@ def generate(
             decoder.feed(tokens)
 
 
-def read_prompt(cfg: Config) -> Any:
+def read_prompt(cfg: Config) -> str:
     if cfg.prompt and cfg.prompt_file:
         raise UserError("give prompt or prompt_file, not both")
     try:
-        text = Path(cfg.prompt_file).read_text("utf-8-sig") if cfg.prompt_file else cfg.prompt
+        return Path(cfg.prompt_file).read_text("utf-8-sig") if cfg.prompt_file else cfg.prompt
     except UnicodeDecodeError as error:
         raise UserError(f"{cfg.prompt_file} is not UTF-8 ({error}); save it as that") from None
-    return [{"role": "user", "content": text}] if cfg.chat else text
 
 
 def sample(given: dict[str, Any]) -> None:

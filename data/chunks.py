@@ -25,10 +25,9 @@ def pair(prompt: str, answer: str) -> Chunk:
     return Chunk(answer, group=f"prompt {prompt}", prompt=prompt, continues=True)
 
 
-def chat(messages: Any, where: object) -> list[Chunk]:
-    """Each of the assistant's turns, as the answer to all that came before it."""
+def turns_of(messages: Any, where: object) -> list[dict[str, str]]:
     try:
-        turns = [
+        return [
             turn | {"role": turn["role"].strip().lower(), "content": "" + turn["content"]}
             for turn in (json.loads(messages) if isinstance(messages, str) else messages)
         ]
@@ -37,6 +36,11 @@ def chat(messages: Any, where: object) -> list[Chunk]:
             f"{where}: {messages!r:.60} is not a chat; write it as a JSON list of "
             '{"role": TEXT, "content": TEXT}'
         ) from None
+
+
+def chat(messages: Any, where: object) -> list[Chunk]:
+    """Each of the assistant's turns, as the answer to all that came before it."""
+    turns = turns_of(messages, where)
     roles = [turn["role"] for turn in turns]
     opening = turns[: roles.index("user") + 1] if "user" in roles else turns[:1]
     group = f"chat {[(turn['role'], turn['content']) for turn in opening]}"

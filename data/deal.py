@@ -148,14 +148,14 @@ def restore(path: Path, spools: list[IO[bytes]]) -> tuple[int, Counter[str]]:
 
 def documents(chunks: Iterator[Chunk], cfg: Config, tokenizer: Tokenizer) -> Iterator[Chunk]:
     """Ids that come ready are cut at their end-of-text. A row that may be a chat stays whole."""
-    inside, is_chat = False, tokenizer.vocabulary.options.get("chat_template")
+    inside = False
     for chunk in chunks:
         if (ids := chunk.ids) is None:
             yield chunk
             continue
         shards.require_known(ids, tokenizer.vocab_size, cfg.data)
         marks = np.flatnonzero((ids == tokenizer.eot) | (ids == tokenizer.lead))
-        if is_chat and not (inside or chunk.more):
+        if tokenizer.has_template and not (inside or chunk.more):
             marks = marks[(marks == 0) | (marks >= len(ids) - 2)]
         for a, b in pairwise([-1, *marks.tolist(), len(ids)]):
             if b > a + 1 or inside:
@@ -169,12 +169,13 @@ def encoded(
     """In order, with a bounded number of batches in flight. tiktoken releases the GIL."""
 
     def spelled(chunk: Chunk) -> Chunk:
+        """A chat's answer, with whatever its template puts around it."""
         if chunk.prompt is None or isinstance(chunk.prompt, str):
             return chunk
         prompt = tokenizer.chat(chunk.prompt)
         whole = tokenizer.chat([*chunk.prompt, {"role": "assistant", "content": chunk.text}], True)
         answer = whole.removeprefix(prompt) if whole.startswith(prompt) else chunk.text
-        return chunk._replace(text=answer, prompt=prompt)
+        return chunk._replace(text=answer)
 
     def encode(batch: list[Chunk]) -> list[Encoded]:
         done, dtype = [], np.dtype(f"<u{width}")
@@ -182,9 +183,8 @@ def encoded(
         for chunk, ids in zip(batch, tokenizer.encode_all(texts, continues)):
             begin, split, ids = 0, 0, ids if chunk.ids is None else chunk.ids
             if chunk.prompt is not None:  # by itself, as in sampling: no token spans the split
-                prompt = tokenizer.encode(str(chunk.prompt))
-                begin, split = int(tokenizer.opens_itself(prompt)), 1 + len(prompt)
-                ids = np.concatenate([prompt, ids])
+                prompt, begin = tokenizer.prompt(chunk.prompt)
+                ids, split = np.concatenate([prompt, ids]), 1 + len(prompt)
             done.append((chunk, ids.astype(dtype), begin, split))
         return done
 
@@ -193,7 +193,7 @@ def encoded(
         batch, size = [], 0
         for chunk in map(spelled, documents(chunks, cfg, tokenizer)):
             batch.append(chunk)
-            size += len(chunk.text) + len(chunk.prompt or "") + 100  # a short one costs more
+            size += len(chunk.text) + len(str(chunk.prompt or "")) + 100  # a short one costs more
             size += 0 if chunk.ids is None else len(chunk.ids)
             if size >= readers.CHUNK_CHARS:
                 pending.append(pool.submit(encode, batch))

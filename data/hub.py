@@ -75,7 +75,9 @@ def model_folder(name: str, failure: str, weights: bool = False) -> Path:
     if Path(name).is_dir() and (name not in SHORT_NAMES or Path(name, "config.json").exists()):
         return Path(name)
     if name not in SHORT_NAMES and not is_id(name):
-        raise UserError(f"{failure}: there is no such folder, and a hub id is owner/name")
+        raise UserError(
+            f"{failure}: there is no such folder; a hub id is owner/name, with no local owner"
+        )
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]

@@ -1,6 +1,5 @@
 """Text to token ids and back: UTF-8 bytes, a tiktoken encoding, or an open model's tokenizer."""
 
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -60,11 +59,13 @@ class Tokenizer:
     @cached_property
     def identity(self) -> str:
         """The same for one tokenizer, whatever it is called or wherever it lies."""
-        if self.name in KNOWN_EOT:
-            return self.name
-        v = self.vocabulary
-        meaning = v.tokens, v.eot, v.lead, v.options.get("chat_template")
-        return v.name or hashlib.sha256(repr(meaning).encode()).hexdigest()[:16]
+        return (
+            self.name if self.name in KNOWN_EOT else self.vocabulary.name or self.vocabulary.digest
+        )
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.vocabulary.options.get("chat_template"))
 
     def encode(self, text: str, continues: bool = False) -> np.ndarray:
         """uint32 ids, with no lead or end-of-text. A text that `continues` gets no first blank."""
@@ -94,10 +95,12 @@ class Tokenizer:
                     return [ids[before + 1 : after] for before, after in pairwise(joins)]
         return list(map(self.encode, texts, continues))
 
-    def opens_itself(self, ids: np.ndarray) -> bool:
-        """Whether this prompt needs no lead, as when a chat template has opened it."""
+    def prompt(self, prompt: str | Chat) -> tuple[np.ndarray, bool]:
+        """Its ids, and whether they do without a lead, as those that a chat template made do."""
+        ids = self.encode(prompt if isinstance(prompt, str) else self.chat(prompt))
         openers = [self.lead] if self.vocabulary.adds_lead else self.vocabulary.special
-        return len(ids) > 0 and int(ids[0]) in openers
+        templated = self.has_template and not isinstance(prompt, str)
+        return ids, len(ids) > 0 and (templated or int(ids[0]) in openers)
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.vocabulary.backend:
@@ -107,7 +110,7 @@ class Tokenizer:
 
     def chat(self, turns: Chat, answered: bool = False) -> str:
         """The prompt for the assistant's next turn. If `answered`, the last turn is that one."""
-        if not self.vocabulary.options.get("chat_template"):
+        if not self.has_template:
             said = "".join(f"{turn['role'].capitalize()}:\n{turn['content']}\n\n" for turn in turns)
             return said.removesuffix("\n\n") if answered else said + "Assistant:\n"
         try:

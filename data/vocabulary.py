@@ -15,6 +15,7 @@ KNOWN_EOT = {"bytes": 256, "gpt2": 50256}  # in both it is the last id
 # Of the tokens and not of the files, which transformers lays out anew when it saves them.
 GPT2_SHA256 = "f5f299f91c3753a53068cda7a6ab8e10244a9996c48fefd3862917ecd7e25cc7"
 BYTES = [chr(byte) for byte in range(256)] + [""]
+PROBE = "It's  12345 CamelCase\n\n\te\u0301 ﬁ 東京!?"
 FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # a tokenizer's folder has one
 
 
@@ -28,6 +29,7 @@ class Vocabulary:
     pattern: str = ""  # by which tiktoken splits words
     # The rest is for those that only the `tokenizers` library can run.
     backend: str = ""  # as in tokenizer.json
+    digest: str = ""  # of what it does to a text, and not of how its files spell that
     special: list[int] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)  # where generation ends, besides at eot
     options: dict[str, Any] = field(default_factory=dict)  # the chat template, and tokens' roles
@@ -96,6 +98,9 @@ def from_transformers(folder: Path) -> dict[str, Any]:
         if digest == GPT2_SHA256:
             return asdict(Vocabulary("gpt2", tokens, eot, eot, adds_lead, r50k_pat_str))
     found = Vocabulary("", tokens, eot, lead, adds_lead, backend=backend.to_str())
+    merges = json.loads(found.backend)["model"].get("merges")
+    meaning = tokens, eot, lead, merges, theirs.chat_template, theirs.tokenize(PROBE)
+    found.digest = hashlib.sha256(repr(meaning).encode()).hexdigest()[:16]
     found.special = [i for i, token in added.items() if token.special]
     found.options = theirs.special_tokens_map | {"chat_template": theirs.chat_template}
     if (file := folder / "generation_config.json").exists():

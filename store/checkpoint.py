@@ -98,7 +98,7 @@ def load_weights(
         if own[name].shape != weights[name].shape:
             raise UserError(
                 f"{name} has the shape {tuple(weights[name].shape)} in {source}, and "
-                f"{tuple(own[name].shape)} in today's model.py; undo that edit, or start afresh"
+                f"{tuple(own[name].shape)} by its settings and model.py; undo any edit to those"
             )
     if unmatched := sorted(own.keys() ^ weights.keys()):
         what = f"{source} and model.py differ in {len(unmatched)} weights, such as {unmatched[0]}"

@@ -137,10 +137,11 @@ class Pretrained:
                     f"{self.folder} has {key}={theirs[key]}, which model.py does not compute; "
                     f"it has {' or '.join(map(str, values))}"
                 )
-        found = {ours: theirs[key] for ours, key in self.family.keys.items() if theirs[key]}
+        found = {ours: theirs[key] for ours, key in self.family.keys.items()}
+        found |= {"mlp_width": found["mlp_width"] or 0, "embedding_norm": False, "rope_scaling": ()}
         found |= self.family.switches | {"activation": activations[found["activation"]]}
-        if self.family is GPT2 and found["norm_eps"] == Config(norm="layer").eps:
-            del found["norm_eps"]  # as runs that predate the setting have it
+        if self.family is GPT2 and found["norm_eps"] == Config(norm="layer", norm_eps=0).eps:
+            found["norm_eps"] = 0.0  # as runs that predate the setting have it
         if rope:
             found["rope_base"] = float(rope["rope_theta"])
         if rope.get("rope_type") == "llama3":
@@ -173,6 +174,8 @@ class Pretrained:
         head, table = stored.get("lm_head.weight"), found.get("token_embedding")
         if head is not None and table is not None and head.float().equal(table):
             del stored["lm_head.weight"]  # a tied head, stored twice
+        if absent := [i for i in range(cfg.n_layer) if f"blocks.{i}.attn.qkv.weight" not in found]:
+            raise UserError(f"{self.folder} lacks layer {absent[0]}, which its config.json has")
         if stored:
             raise UserError(f"{self.folder} has weights that model.py lacks, such as {min(stored)}")
         return found

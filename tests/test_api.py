@@ -73,6 +73,8 @@ def test_mistakes_are_named(trained):
         (lambda: model.generate("a", top_p=2), "top_p=2.0 is impossible"),
         (lambda: model.logits("a" * 48), "49 tokens exceeds block_size=48"),
         (lambda: model.score("", "a" * 49), "49 tokens exceeds block_size=48"),
+        (lambda: model.score("a", ["12", "34"]), "is not one text"),
+        (lambda: model.generate([{"role": "user"}]), "is not a chat"),
         (lambda: model.logits([300]), "from 0 to 256"),
     ]:
         with pytest.raises(UserError, match=reason):
@@ -116,6 +118,13 @@ def test_lm_eval_scores_alike_through_the_adapter_and_the_export(trained):
     *theirs, their_texts = responses(HFLM("hf", device="cpu"))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
     assert texts == their_texts and any(text for (text,) in texts)
+    assert responses(Harness(str(trained), add_bos_token=False))[1][0][0] == pytest.approx(
+        nanomask.load(trained).score("", records[0]["long"][:48])
+        + nanomask.load(trained).score(
+            list(records[0]["long"].encode())[23:48], records[0]["long"][48:]
+        ),
+        abs=1e-3,
+    )
     (score, _), *_ = responses(Harness(str(trained), mask="prefix", device="cpu"))[0][0]
     expected = nanomask.load(trained, mask="prefix", device="cpu").score(records[0]["q"], " cat")
     assert score == pytest.approx(expected, abs=1e-4) and abs(score - ours[0][0][0][0]) > 1e-3

@@ -4,6 +4,7 @@ python -m tools.draw --init_from=RUN_DIR --prompt="def f(x): return x" --picture
 """
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 if __name__ == "__main__":
@@ -16,17 +17,17 @@ from matplotlib.figure import Figure
 
 from nanomask import load
 from sample import read_prompt
-from system import cli, values
+from system import cli
 from system.errors import UserError, one_line_errors
 
 MOST_TOKENS, LABELLED = 512, 32
 
 
 def chosen(name: str, given: str, count: int) -> list[int]:
-    picked = list(filter(str.strip, given.split(",")))
-    if not all(text.strip().isdigit() and int(text) < count for text in picked):
+    picked = [text.strip() for text in given.split(",") if text.strip()]
+    if not all(text.isdecimal() and int(text) < count for text in picked):
         raise UserError(f"{name}={given} is impossible: give numbers from 0 to {count - 1}")
-    return list(values.read(list[int], given) or range(count))
+    return list(map(int, picked or range(count)))
 
 
 def draw(picture: str = "attention.png", layers: str = "", heads: str = "", **given: Any) -> None:
@@ -67,7 +68,9 @@ def draw(picture: str = "attention.png", layers: str = "", heads: str = "", **gi
     )
     try:
         with warnings.catch_warnings(action="ignore"):  # a glyph that the font lacks
-            figure.savefig(picture, dpi=110, bbox_inches="tight")
+            figure.savefig(
+                picture, format=Path(picture).suffix[1:] or "png", dpi=110, bbox_inches="tight"
+            )
     except ValueError as error:
         raise UserError(f"picture={picture}: {error}") from None
     print(f"Wrote {picture}")

@@ -1,6 +1,6 @@
 """Run lm-evaluation-harness on any model of ours, with each context as a prefix mask's prefix.
 
-python -m tools.harness --model nanomask --model_args source=RUN_DIR,mask=window --tasks hellaswag
+python -m tools.harness --model nanomask --model_args pretrained=RUN,mask=window --tasks hellaswag
 """
 
 import sys
@@ -12,7 +12,7 @@ if __name__ == "__main__":
     before_slow_imports()
 
 from nanomask import load
-from system.errors import one_line_errors
+from system.errors import UserError, one_line_errors
 
 try:
     from lm_eval import utils
@@ -21,15 +21,19 @@ try:
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 except ModuleNotFoundError as error:
-    raise ImportError('lm-eval is an extra: pip install ".[eval]" in a clone') from error
+    failure = SystemExit if __name__ == "__main__" else ImportError
+    raise failure(f'{error}; lm-eval is an extra: pip install ".[eval]" in a clone') from None
 
 
 class Harness(TemplateLM):
     """Takes what nanomask.load takes. Requests are packed, so a batch size has no effect."""
 
-    def __init__(self, source: str, **settings: Any) -> None:
+    def __init__(self, pretrained: str = "", add_bos_token: bool = True, **settings: Any) -> None:
         super().__init__()
-        self.model = load(source, **{k: v for k, v in settings.items() if "batch_size" not in k})
+        self.add_bos_token = add_bos_token
+        self.model = load(
+            pretrained, **{k: v for k, v in settings.items() if "batch_size" not in k}
+        )
 
     @property
     def eot_token_id(self) -> int:
@@ -45,7 +49,7 @@ class Harness(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        if add_special_tokens is False:
+        if add_special_tokens is False or not self.add_bos_token:
             return self.model.tokenizer.encode(string).tolist()
         return self.model.encode(string)
 
@@ -68,6 +72,10 @@ class Harness(TemplateLM):
             settings = {"temperature": 0, "top_k": 0, "top_p": 1}
             settings = {key: asked.get(key, default) for key, default in settings.items()}
             settings |= {"max_new_tokens": asked["max_gen_toks"], "seed": seed}
+            if unknown := asked.keys() - {*settings, "until", "max_gen_toks", "do_sample"}:
+                raise UserError(f"the task generates with {min(unknown)}, which sample.py lacks")
+            room = max(0, self.model.cfg.block_size - asked["max_gen_toks"])
+            context = self.tok_encode(context)[-room:]  # as lm-eval cuts it for any other model
             text, until = "", list(filter(None, asked["until"]))
             for (more,) in self.model.stream(context, **settings):
                 text += more

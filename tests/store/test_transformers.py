@@ -206,7 +206,7 @@ def bytes_tokenizer():
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"num_hidden_layers": 1}, "such as model.layers.1"),
-        ({"num_hidden_layers": 3}, "such as blocks.2"),
+        ({"num_hidden_layers": 3}, "lacks layer 2"),
         ({"tie_word_embeddings": True}, "such as lm_head"),
     ],
 )
@@ -266,6 +266,13 @@ def test_chats_take_the_models_template_and_the_run_keeps_its_tokenizer(monkeypa
     model = load(shutil.copy("run/checkpoint.safetensors", "alone.safetensors"))
     assert model.encode(chats[-1][:-1]) == prompt
     assert model.generate(chats[0][:2], max_new_tokens=3)
+    export(
+        str(run(settings | {"init_from": "run", "mask": "causal"}, "b", max_iters=0)), Path("hf")
+    )
+    exported = AutoTokenizer.from_pretrained("hf")
+    text = exported.apply_chat_template(chats[-1][:-1], add_generation_prompt=True, tokenize=False)
+    assert exported(text).input_ids == prompt
+    assert load("run", chat=True).encode("a") == model.encode([{"role": "user", "content": "a"}])
     assert lines(run(settings, "run", max_iters=2, global_batch_size=2))[-1]["step"] == 2
 
 
@@ -278,6 +285,9 @@ def test_documents_begin_with_the_models_bos_where_it_has_one():
     line = scored("local", [{"text": "one"}, {"text": "and two"}])
     assert line["val_loss_all"] == pytest.approx(mean_loss(theirs, documents), abs=1e-4)
     assert load("local").encode("one") == documents[0][:-1]
+    tokenizer.chat_template = "{{ messages[0].content }}:"
+    tokenizer.save_pretrained("local")
+    assert load("local", chat=True).encode("one") == list(b"one:")
 
 
 def test_the_exported_gpt2_tokenizer_equals_tiktoken(tiny):
