@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from config import Config
-from data import deal, shards, stdlib
+from data import encoding, shards, stdlib
 from data.prepare import load
 from data.tokenizer import Tokenizer
 
@@ -77,7 +77,7 @@ def rate(folder: Path, text: str, size: int, repeats: int) -> None:
     alone, ours = [], []
     for _ in range(repeats):
         start = time.perf_counter()
-        with ThreadPoolExecutor(deal.CORES) as pool:
+        with ThreadPoolExecutor(encoding.CORES) as pool:
             tokens = sum(pool.map(count, batches))
         middle = time.perf_counter()
         load(Config(data=str(path)), tokenizer)
@@ -86,7 +86,7 @@ def rate(folder: Path, text: str, size: int, repeats: int) -> None:
         shutil.rmtree(folder / "cache")
     ratios = np.divide(ours, alone)
     print(
-        f"rate on {deal.CORES} cores, {size / 1e6:g} MB: tiktoken on text in memory "
+        f"rate on {encoding.CORES} cores, {size / 1e6:g} MB: tiktoken on text in memory "
         f"{statistics.median(alone) / 1e6:.2f}M tokens/s, file to indexed shards "
         f"{statistics.median(ours) / 1e6:.2f}M: {np.median(ratios):.0%} "
         f"({ratios.min():.0%} to {ratios.max():.0%} over {repeats} pairs)"

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,12 @@ import torch
 
 from bench.common import race, script
 from bench.training import TOY, synthetic
+from data.hub import SHORT_NAMES
 from export import export
 from nanomask import load
 from sample import generate
 
-OPEN_MODELS = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+OPEN_MODELS = ("gpt2", 1), ("HuggingFaceTB/SmolLM2-135M", 1), ("HuggingFaceTB/SmolLM2-135M", 8)
 
 
 def compare(label: str, ours: object, theirs: object, new: int, **settings: Any) -> None:
@@ -30,7 +30,7 @@ def compare(label: str, ours: object, theirs: object, new: int, **settings: Any)
         "ours": lambda: list(generate(model.gpt, prompt[0].tolist(), cfg, prompt[0, :0])),
         "theirs": lambda: peer.generate(prompt, attention_mask=torch.ones_like(prompt), **options),
     }
-    rate = {name: cfg.num_samples * new / s for name, s in race(jobs, 3).items()}
+    rate = {name: cfg.num_samples * new / s for name, s in race(jobs, 2).items()}
     print(
         f"{label}, {cfg.num_samples} x {new} tokens: {rate['ours']:,.1f} tokens/s, transformers "
         f"{rate['theirs']:,.1f}: {rate['ours'] / rate['theirs']:.2f}x"
@@ -47,8 +47,8 @@ def on_cpu(folder: Path, toy: bool) -> None:
     for samples in (1, 16):
         where = folder / "demo", folder / "exported"
         compare("demo model", *where, 8 if toy else 224, num_samples=samples, device="cpu")
-    for name, samples in () if toy else product(OPEN_MODELS, (1, 8)):
-        compare(name, name, name, 224, num_samples=samples, device="cpu")
+    for name, samples in () if toy else OPEN_MODELS:
+        compare(name, name, SHORT_NAMES.get(name, name), 224, num_samples=samples, device="cpu")
 
 
 def on_gpu(folder: Path, toy: bool) -> None:

@@ -10,7 +10,7 @@ from attention.rule import settings_in_use
 from config import EXPERIMENT, Config, keys
 from data import vocabulary
 from data.objective import NOT_INHERITED
-from data.prepare import tokenizer_of
+from data.tokenized import tokenizer_of
 from data.tokenizer import Tokenizer
 from store.pretrained import Pretrained
 from store.start import Start, checkpoint_at

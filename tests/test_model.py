@@ -152,3 +152,10 @@ def test_onednns_product_has_torchs_gradients(inputs, outputs, monkeypatch):
     ours, theirs = ops.linear(*given), F.linear(*given)
     results = ((y, *torch.autograd.grad(y, given, weight)) for y in (ours, theirs))
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 5])
+def test_one_tokens_product_is_the_same_on_any_number_of_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(1, 1, 12), torch.randn(12, 7).T, torch.randn(7)
+    torch.testing.assert_close(ops.linear(x, weight, bias), x @ weight.T + bias)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from config import Config
-from data import deal, hub, prepare, readers, shards, stdlib, tables
+from data import deal, encoding, hub, prepare, readers, shards, stdlib, tables
 from data.prepare import load
 from data.tokenizer import Tokenizer
 from system.errors import UserError
@@ -151,7 +151,7 @@ def test_of_several_processes_one_prepares_and_none_imports_a_heavy_package(tmp_
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_stays_far_below_the_size_of_the_corpus(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(deal, "CORES", 2)
+    monkeypatch.setattr(encoding, "CORES", 2)
     (tmp_path / name).write_text("".join(f'"{i}{" word" * 2000}"\n' for i in range(6000)))
     tracemalloc.start()
     try:
@@ -318,7 +318,7 @@ def six_files(tmp_path, monkeypatch):
     """A folder whose files each hold a blank record. Progress is saved after every file."""
     monkeypatch.setattr(deal, "SAVE_SECONDS", 0)
     monkeypatch.setattr(readers, "CHUNK_CHARS", 500)
-    monkeypatch.setattr(deal, "CORES", 1)
+    monkeypatch.setattr(encoding, "CORES", 1)
     (tmp_path / "in").mkdir()
     for i in range(6):
         jsonl(tmp_path / f"in/train-{i}.jsonl", ["", f"file {i}", *random_texts(20, i), f"end {i}"])
@@ -379,8 +379,9 @@ def test_an_interrupted_preparation_goes_on_to_the_same_shards_and_counts(
 
 def test_a_killed_preparation_goes_on_in_the_cache(six_files, monkeypatch):
     script = (
-        "import os, sys; from data.prepare import *; from data import deal, tables\n"
-        "deal.SAVE_SECONDS, deal.CORES, readers.CHUNK_CHARS = 0, 1, 500\n"
+        "import os, sys; from data.prepare import *\n"
+        "from data import deal, encoding, readers, tables\n"
+        "deal.SAVE_SECONDS, encoding.CORES, readers.CHUNK_CHARS = 0, 1, 500\n"
         "tables.as_text = lambda text, _: os.kill(os.getpid(), 9) if text == 'end 3' else text\n"
         "load(Config(data=sys.argv[1]), Tokenizer('bytes'))"
     )
