@@ -113,21 +113,18 @@ def test_a_constant_a_patch_and_the_building_of_the_model_count_as_code(tiny):
     assert all(file in message for file in edits)
 
 
-def test_shared_blocks_a_scalar_weight_and_another_width_train_and_export(tiny):
+def test_shared_blocks_and_another_width_export_and_a_scalar_weight_is_named(tiny):
     source = edited_copy(
         ("model.py", "Block(cfg) for _ in range(cfg.n_layer)", "[Block(cfg)] * cfg.n_layer"),
-        (
-            "model.py",
-            "        self.dropout = cfg.dropout\n",
-            "        self.dropout = cfg.dropout\n        self.s = nn.Parameter(torch.ones(()))\n",
-        ),
         ("model.py", "* cfg.mlp_dim", "* 3 * cfg.n_embd"),
         ("model.py", "(cfg.mlp_dim,", "(3 * cfg.n_embd,"),
     )
     shell(source / "train.py", out_dir="run", **tiny)
-    assert (
-        "transformers gives our logits" in shell(source / "export.py", "run", out_dir="hf").stdout
-    )
+    assert "gives our logits" in shell(source / "export.py", "run", out_dir="hf").stdout
+    line = "        self.dropout = cfg.dropout\n"
+    edited_copy(("model.py", line, line + "        self.s = nn.Parameter(torch.ones(()))\n"))
+    shell(source / "train.py", out_dir="scalar", **tiny)
+    assert "the weight 'blocks.#.s'" in error(source / "export.py", "scalar", out_dir="no")
 
 
 def test_weights_refuse_another_function_and_pass_a_refactoring(tiny):
