@@ -45,6 +45,7 @@ WRITTEN = {
 }
 
 
+@cache
 def ending(name: str) -> str:
     bare = PART.sub("", COMPRESSED.sub("", os.path.basename(name).lower()))
     return os.path.splitext(bare)[1][1:]
@@ -105,6 +106,7 @@ def files(source: str, notes: Counter[str]) -> list[str]:
     return counted(list(named.values()), chosen, notes)
 
 
+@cache
 def role(path: str) -> str:
     return "about" if ABOUT.fullmatch(os.path.basename(path).lower()) else kind(path)
 

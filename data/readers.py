@@ -33,6 +33,7 @@ NOT_TEXT = {
     rb"PK\x03\x04|%PDF-|\{\\rtf|.{257}ustar": "is an archive or a document; extract its text",
     rb"PAR1.{0,64}\x00|ARROW1|\xff\xff\xff\xff": "is a table; end its name with .parquet or .arrow",
 }
+RECORD = re.compile(r'\s*\[?\s*\{\s*"')
 WEB_PAGE = re.compile(r"\s*<!doctype html", re.IGNORECASE)
 
 
@@ -101,9 +102,9 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
 
 
 def refuse(path: str, start: bytes, faults: dict[bytes, str]) -> None:
-    for sign, fault in faults.items():
-        if re.match(sign, start, re.DOTALL):
-            raise UserError(f"{path} {fault}")
+    if re.match(b"|".join(faults), start, re.DOTALL):  # in one call, as files may be many
+        fault = next(faults[sign] for sign in faults if re.match(sign, start, re.DOTALL))
+        raise UserError(f"{path} {fault}")
 
 
 def checked_kind(path: str, kind: str, start: str, cfg: Config) -> str:
@@ -120,7 +121,7 @@ def checked_kind(path: str, kind: str, start: str, cfg: Config) -> str:
     ):
         raise UserError(f"{path} is a web page; download the raw file, or end its name with .html")
     if kind in ("", "other", "text"):
-        keys = re.findall(r'"([^"\n]+)"\s*:', start) if re.match(r'\s*\[?\s*\{\s*"', start) else []
+        keys = re.findall(r'"([^"\n]+)"\s*:', start) if RECORD.match(start) else []
         are_records = cfg.document == "file" and '}\n{"' in start.replace("\r", "")
         if keys and (kind != "text" or are_records or tables.has_columns(keys, cfg)):
             return "json"
