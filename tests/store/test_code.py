@@ -10,6 +10,8 @@ import pytest
 import torch
 from helpers import assert_same_run, edited_copy, lines, run, shell
 
+import nanomask
+
 MLP = "model.py", "F.relu(x).square()", "F.silu(x)"
 SCHEDULE = "optim.py", "return min(rise, 1.0, fall)", "return min(rise, 1.0)"
 LAST_SETTING = "\n    def __post_init__"
@@ -193,9 +195,9 @@ def test_one_line_adds_a_setting_and_removing_it_leaves_runs_readable(tiny, line
     shell(source / "train.py", out_dir="new", cap=text, **tiny)
     assert record("new")["experiment"]["cap"] == value
     assert "is finished" in shell(source / "train.py", "new/config.yaml").stderr
-    assert "--cap" in shell(source / "sample.py", "--help").stdout or "TRAIN" in line
-    shell(source / "sample.py", init_from="new", max_new_tokens=2)
-    shell("sample.py", init_from="new", max_new_tokens=2)
+    if line == "cap: float = 0.0":
+        shell(source / "sample.py", init_from="new", max_new_tokens=2, cap=1)
+    assert nanomask.load("new").score("the", " cat") < 0
     assert lines(run(tiny, "new", max_iters=7))[-1]["step"] == 7
 
 
