@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def rms_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+def rms_norm(x: Tensor, eps: float) -> Tensor:
     x = x.float()
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
 
@@ -158,7 +158,7 @@ class GPT(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = F.embedding(tokens, self.token_embedding)
-        return rms_norm(x) if self.cfg.embedding_norm else x
+        return rms_norm(x, self.cfg.eps) if self.cfg.embedding_norm else x
 
     def states(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
         """(B, T) tokens and positions to (B, T, n_embd), with one `attend` for each layer."""

@@ -12,6 +12,8 @@ from pathlib import Path
 from system.errors import UserError
 
 MANIFEST = "nanomask.json"  # describes a prepared folder
+LENGTHS = "byte_lengths.npy"
+OUR_NAMES = re.compile(rf"(train|val)_(\d{{6}}\.bin|pairs\.int32)|{re.escape(LENGTHS)}")
 ENDINGS = {
     "text": "txt text md rst",
     "json": "json jsonl ndjson jsonlines ldjson",
@@ -39,7 +41,7 @@ WRITTEN = {
     ".lock": r"run\.json|metrics\.jsonl|config\.yaml|\w+\.safetensors|source\d*|wandb",
     "run.json config.yaml": r"run\.json|metrics\.jsonl|source\d*|wandb",
     "results.csv loss.png": r"(results|curves)\.csv",
-    MANIFEST: r"nanomask\.json|byte_lengths\.npy|(train|val)_(\d{6}\.bin|pairs\.int32)",
+    MANIFEST: f"{re.escape(MANIFEST)}|{OUR_NAMES.pattern}",
     "config.json model.safetensors": ".*",
     "pyvenv.cfg": ".*",
 }

@@ -1,7 +1,6 @@
 """A prepared folder: its shards, and nanomask.json, which says what they are and are made from."""
 
 import json
-import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,15 +11,13 @@ import numpy as np
 
 from config import Config
 from data import cache, deal, folders, hub, sources
-from data.folders import MANIFEST
+from data.folders import LENGTHS, MANIFEST, OUR_NAMES
 from data.shards import PAIRS
 from data.tokenizer import Tokenizer
 from system.errors import UserError
 from system.files import sync, write_text
 
 FORMAT, PLAIN_FORMAT = 2, 1  # a reader of the second would take pairs for plain text
-LENGTHS = "byte_lengths.npy"
-OUR_NAMES = re.compile(rf"(train|val)_(\d{{6}}\.bin|pairs\.int32)|{re.escape(LENGTHS)}")
 
 
 def read(folder: Path, unfinished: bool = False) -> dict[str, Any]:

@@ -15,8 +15,7 @@ import numpy as np
 
 from config import Config, keys
 from data import cache, manifest, sources
-from data.folders import MANIFEST
-from data.manifest import LENGTHS
+from data.folders import LENGTHS, MANIFEST
 from data.shards import Corpus
 from data.tokenized import (
     Sides,

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from config import Config
 from data import cache, folders, hub, manifest, readers, sources
-from data.folders import MANIFEST
-from data.manifest import OUR_NAMES
+from data.folders import MANIFEST, OUR_NAMES
 from data.shards import PAIRS, Corpus, open_shard
 from data.tokenizer import Tokenizer
 from data.vocabulary import KNOWN_EOT

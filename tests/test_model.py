@@ -159,3 +159,9 @@ def test_one_tokens_product_is_the_same_on_any_number_of_threads(threads, monkey
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = torch.randn(1, 1, 12), torch.randn(12, 7).T, torch.randn(7)
     torch.testing.assert_close(ops.linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_norm_eps_reaches_the_embeddings_norm():
+    model = random_model(embedding_norm=True, norm_eps=0.5)
+    expected = F.rms_norm(model.token_embedding[:9], [32], eps=0.5)
+    torch.testing.assert_close(model.embed(torch.arange(9)), expected)
